@@ -1,0 +1,1 @@
+"""Shows why a Keras network does or does not converge."""

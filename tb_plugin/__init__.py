@@ -1,0 +1,1 @@
+"""The TensorBoard side of keras-gd7. It never imports Keras, TensorFlow or `keras_gd7`."""

@@ -1,0 +1,168 @@
+"""What one measurement of a training run holds. `None` always means "not measured"; `Record.notes` says why."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+VERDICTS = ("stable", "edge_of_stability", "noise_limited", "diverging", "stalled", "unknown")
+SEVERITIES = ("info", "warning", "error")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause of poor training, the evidence for it, and the change that cures it."""
+
+    code: str
+    severity: str
+    step: int
+    layer: str | None
+    message: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class Intervention:
+    """One action of a `StabilityGuard`: `"warm_up"`, `"rollback"` or `"stop"`."""
+
+    step: int
+    kind: str
+    message: str
+    learning_rate_before: float | None = None
+    learning_rate_after: float | None = None
+    restored_step: int | None = None
+
+
+@dataclass(frozen=True)
+class LayerRecord:
+    """One layer's part of a record."""
+
+    effective_learning_rate: float | None = None
+    realised_learning_rate: float | None = None
+    relative_update: float | None = None
+    gradient_norm: float | None = None
+    weight_norm: float | None = None
+    #: The layer's part of the squared norm of the Hessian's top eigenvector.
+    curvature_share: float | None = None
+    activation_mean: float | None = None
+    activation_variance: float | None = None
+    #: The share of units that are inactive or saturated on every row of the probe.
+    dead_share: float | None = None
+    #: The share of units that repeat an earlier unit, in weights and in gradient.
+    duplicate_share: float | None = None
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What stays the same through one phase of a run."""
+
+    model: str = ""
+    optimizer: str = ""
+    #: `"none"`, `"heavy_ball"`, `"nesterov"` or `"average"` (Adam); `None` for an optimizer without a step rule.
+    momentum_form: str | None = None
+    momentum: float | None = None
+    adaptive: bool | None = None
+    scheduled: bool | None = None
+    batch_size: int | None = None
+    batch_size_estimated: bool = False
+    #: Rows in the training data, if its end was seen.
+    rows: int | None = None
+    probe_rows: int | None = None
+    #: The probe was drawn from the first part of the data only.
+    probe_partial: bool = False
+    weights: int | None = None
+    #: `"hessian"`, or `"gauss_newton"` where a layer has no sound second derivative.
+    operator: str = "hessian"
+    #: Updates that `fit` plans to reach, on the scale of `Record.step`.
+    planned_steps: int | None = None
+    steps_per_epoch: int | None = None
+    #: A digest of the weights' shapes, which tells a resumed run from another model's.
+    architecture: str = ""
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The Hessian's eigenvalues beyond the largest. Each `*_residuals` entry bounds the solver's error."""
+
+    top: tuple[float, ...] = ()
+    top_residuals: tuple[float, ...] = ()
+    bottom: tuple[float, ...] = ()
+    bottom_residuals: tuple[float, ...] = ()
+    trace: float | None = None
+    trace_error: float | None = None
+    #: Quadrature nodes and weights of the eigenvalue density; the weights sum to 1.
+    density_nodes: tuple[float, ...] = ()
+    density_weights: tuple[float, ...] = ()
+    #: `"minimum"`, `"maximum"`, `"saddle"`, `"degenerate"` or `"not_stationary"`.
+    point: str | None = None
+    #: Defined only where every eigenvalue is positive.
+    condition_number: float | None = None
+
+
+@dataclass(frozen=True)
+class Surface:
+    """The loss on the plane of two eigenvectors: `loss[i][j]` is at w + xs[j]·u₁ + ys[i]·u₂.
+
+    The quadratic model is `centre + Σ slopes[k]·a[k] + ½ Σ eigenvalues[k]·a[k]²`.
+    """
+
+    xs: tuple[float, ...]
+    ys: tuple[float, ...]
+    loss: tuple[tuple[float, ...], ...]
+    centre: float
+    slopes: tuple[float, ...]
+    eigenvalues: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Record:
+    """One measurement, with the verdict and the findings that were open when it was taken."""
+
+    step: int
+    wall_time: float = 0.0
+    #: Counts from 0, and rises at each new `compile`.
+    phase: int = 0
+    #: The training objective on the probe. NaN or infinite when the run has diverged.
+    loss: float | None = None
+    #: The mean of the loss that `fit` reported since the last record.
+    training_loss: float | None = None
+    #: The latest validation loss since the last record.
+    validation_loss: float | None = None
+    #: The probe's loss with `training=False`.
+    inference_loss: float | None = None
+    gradient_norm: float | None = None
+    learning_rate: float | None = None
+    effective_learning_rate: float | None = None
+    realised_learning_rate: float | None = None
+    relative_update: float | None = None
+    #: The largest eigenvalue of the Hessian on the probe.
+    sharpness: float | None = None
+    #: The solver's bound on the error of `sharpness`.
+    sharpness_residual: float | None = None
+    #: One standard error of `sharpness` from the probe being a sample of the data.
+    sharpness_sampling_error: float | None = None
+    #: The largest eigenvalue of P^(-1/2) H P^(-1/2). It equals `sharpness` unless the optimizer is adaptive.
+    preconditioned_sharpness: float | None = None
+    #: The value of `preconditioned_sharpness` above which full-batch steps are unstable.
+    sharpness_limit: float | None = None
+    stability_ratio: float | None = None
+    #: Curvature along mini-batch gradients at the training batch size, preconditioned as above.
+    batch_sharpness: float | None = None
+    batch_sharpness_error: float | None = None
+    #: Where batch sharpness is reported to settle, low and high; `None` where no result is known.
+    batch_sharpness_band: tuple[float, ...] | None = None
+    #: The gradient noise scale, in rows.
+    noise_scale: float | None = None
+    noise_scale_is_lower_bound: bool = False
+    #: The share of the run's wall time spent on measuring so far.
+    cost: float | None = None
+    setup: Setup = field(default_factory=Setup)
+    #: By layer name, in model order.
+    layers: dict[str, LayerRecord] = field(default_factory=dict)
+    spectrum: Spectrum | None = None
+    surface: Surface | None = None
+    verdict: str = "unknown"
+    findings: tuple[Finding, ...] = ()
+    #: What a guard did since the last record.
+    interventions: tuple[Intervention, ...] = ()
+    #: Why a value is missing, or a caveat on it, by field name; `"record"` covers the whole measurement.
+    notes: dict[str, str] = field(default_factory=dict)
