@@ -2,14 +2,37 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
 
 VERDICTS = ("stable", "edge_of_stability", "noise_limited", "diverging", "stalled", "unknown")
 SEVERITIES = ("info", "warning", "error")
 
+_NAN = object()
 
-@dataclass(frozen=True)
-class Finding:
+
+def _comparable(value: Any) -> Any:
+    if is_dataclass(value):
+        return (type(value), *(_comparable(getattr(value, each.name)) for each in fields(value)))
+    if isinstance(value, dict):
+        return frozenset((key, _comparable(item)) for key, item in value.items())
+    if isinstance(value, tuple | list):
+        return tuple(map(_comparable, value))
+    return _NAN if value != value else value
+
+
+class _Value:
+    """Equality in which NaN equals NaN, so that a diverged run equals its own log. Subclasses pass `eq=False`."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and _comparable(self) == _comparable(other)
+
+    def __hash__(self) -> int:
+        return hash(_comparable(self))
+
+
+@dataclass(frozen=True, eq=False)
+class Finding(_Value):
     """One cause of poor training, the evidence for it, and the change that cures it."""
 
     code: str
@@ -20,8 +43,8 @@ class Finding:
     advice: str
 
 
-@dataclass(frozen=True)
-class Intervention:
+@dataclass(frozen=True, eq=False)
+class Intervention(_Value):
     """One action of a `StabilityGuard`: `"warm_up"`, `"rollback"` or `"stop"`."""
 
     step: int
@@ -32,8 +55,8 @@ class Intervention:
     restored_step: int | None = None
 
 
-@dataclass(frozen=True)
-class LayerRecord:
+@dataclass(frozen=True, eq=False)
+class LayerRecord(_Value):
     """One layer's part of a record."""
 
     effective_learning_rate: float | None = None
@@ -51,8 +74,8 @@ class LayerRecord:
     duplicate_share: float | None = None
 
 
-@dataclass(frozen=True)
-class Setup:
+@dataclass(frozen=True, eq=False)
+class Setup(_Value):
     """What stays the same through one phase of a run."""
 
     model: str = ""
@@ -79,8 +102,8 @@ class Setup:
     architecture: str = ""
 
 
-@dataclass(frozen=True)
-class Spectrum:
+@dataclass(frozen=True, eq=False)
+class Spectrum(_Value):
     """The Hessian's eigenvalues beyond the largest. Each `*_residuals` entry bounds the solver's error."""
 
     top: tuple[float, ...] = ()
@@ -98,8 +121,8 @@ class Spectrum:
     condition_number: float | None = None
 
 
-@dataclass(frozen=True)
-class Surface:
+@dataclass(frozen=True, eq=False)
+class Surface(_Value):
     """The loss on the plane of two eigenvectors: `loss[i][j]` is at w + xs[j]·u₁ + ys[i]·u₂.
 
     The quadratic model is `centre + Σ slopes[k]·a[k] + ½ Σ eigenvalues[k]·a[k]²`.
@@ -113,8 +136,8 @@ class Surface:
     eigenvalues: tuple[float, ...]
 
 
-@dataclass(frozen=True)
-class Record:
+@dataclass(frozen=True, eq=False)
+class Record(_Value):
     """One measurement, with the verdict and the findings that were open when it was taken."""
 
     step: int

@@ -1,0 +1,76 @@
+"""Folders that are local paths or URLs. Only a URL goes through TensorBoard's file layer, which may load TensorFlow."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from typing import IO, Any
+
+from tensorboard.compat import tf
+
+Location = str | os.PathLike[str]
+
+
+def resolve(location: Location) -> str:
+    """An absolute path, which a later `chdir` cannot move, or the URL."""
+    if not isinstance(location, str | os.PathLike):
+        raise TypeError(f"Expected `log_dir` to be a path or a URL. Received: {location!r}.")
+    text = os.fspath(location).removeprefix("file://")
+    return text if is_url(text) else os.path.abspath(os.path.expanduser(text))
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder.removesuffix('/')}/{name}" if is_url(folder) else os.path.join(folder, name)
+
+
+@contextlib.contextmanager
+def os_errors(path: str) -> Iterator[None]:
+    """Each remote file system has exceptions of its own; callers get `OSError` from all."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        raise OSError(f"{path}: {error}") from error
+
+
+def create(folder: str, name: str) -> Any:
+    """A new binary file, in a folder that is made if need be."""
+    with os_errors(folder):
+        if is_url(folder):
+            tf.io.gfile.makedirs(folder)
+            return tf.io.gfile.GFile(join(folder, name), "wb")
+        os.makedirs(folder, exist_ok=True)
+        return open(join(folder, name), "xb")
+
+
+def open_to_read(path: str) -> IO[bytes]:
+    if not is_url(path):
+        return open(path, "rb")
+    with os_errors(path), tf.io.gfile.GFile(path, "rb") as file:
+        return io.BytesIO(file.read())
+
+
+def event_files(folder: str) -> dict[str, int]:
+    """The size of each event file in `folder`, oldest first. A folder that is not there has none."""
+    with os_errors(folder):
+        if is_url(folder):
+            names = tf.io.gfile.listdir(folder) if tf.io.gfile.isdir(folder) else []
+            paths = [join(folder, name) for name in sorted(names) if "tfevents" in name]
+            return {path: tf.io.gfile.stat(path).length for path in paths}
+        names = os.listdir(folder) if os.path.isdir(folder) else []
+        paths = [join(folder, name) for name in sorted(names) if "tfevents" in name]
+        return {path: os.path.getsize(path) for path in paths if os.path.isfile(path)}
+
+
+def folders_under(root: str) -> list[str]:
+    """Every folder at or under `root`, as a relative path with forward slashes."""
+    with os_errors(root):
+        walk = tf.io.gfile.walk(root) if is_url(root) else os.walk(root)
+        return [folder[len(root) :].replace(os.sep, "/").strip("/") for folder, _, _ in walk]

@@ -1,0 +1,139 @@
+"""One run's records as they arrive, with the bulky fields left where they are stored until a view asks for them."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import IO, NamedTuple
+
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+
+from tb_plugin import files, log_format
+from tb_plugin.frames import Frame, read_frames
+from tb_plugin.log_format import HEAD, TAGS, Unreadable
+from tb_plugin.records import Record
+
+Payloads = dict[str, bytes]
+
+_PARTS = {tag: part for part, tag in TAGS.items()}
+
+
+class Entry(NamedTuple):
+    #: The record without its bulky fields.
+    head: Record
+    #: The bulky fields that it has.
+    parts: tuple[str, ...]
+    load: Callable[[], Payloads]
+
+
+class History:
+    """The entries of a run, in an order in which `step` never falls."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        #: Stored records that cannot be shown, by reason.
+        self.faults: Counter[str] = Counter()
+        #: Records left behind when the run restarted from an earlier step.
+        self.superseded = 0
+        #: Rises whenever `entries` changes in any way but growing.
+        self.generation = 0
+
+    @classmethod
+    def of(cls, records: Iterable[Record]) -> History:
+        history = cls()
+        for record in records:
+            history.add(log_format.encode(record))
+        return history
+
+    def revision(self) -> str:
+        """A text that is cheap to get, and changes whenever `update` has something to do."""
+        return ""
+
+    def update(self) -> None:
+        """Takes in what was written since the last call."""
+
+    def add(self, payloads: Payloads, load: Callable[[], Payloads] | None = None) -> None:
+        try:
+            head, parts = log_format.decode_head(payloads.get(HEAD, b""))
+            for part in parts:
+                log_format.unseal(payloads.get(part, b""))
+        except Unreadable as error:
+            self.faults[error.reason] += 1
+            return
+        while self.entries and self.entries[-1].head.step > head.step:
+            self.entries.pop()
+            self.superseded += 1
+            self.generation += 1
+        self.entries.append(Entry(head, parts, load or payloads.copy))
+
+    def clear(self) -> None:
+        self.entries, self.faults, self.superseded = [], Counter(), 0
+        self.generation += 1
+
+
+class FileHistory(History):
+    """Follows the event files of one folder. Each update reads only the bytes that are new."""
+
+    def __init__(self, folder: str):
+        super().__init__()
+        self._folder = folder
+        self._offsets: dict[str, int] = {}
+        self.next_index = 0
+
+    def revision(self) -> str:
+        return f"{hash(tuple(files.event_files(self._folder).items())) & 0xFFFFFFFFFFFF:x}"
+
+    def update(self) -> None:
+        sizes = files.event_files(self._folder)
+        if any(sizes.get(path, -1) < offset for path, offset in self._offsets.items()):
+            self.clear()
+            self._offsets = {}
+        # A file that ends inside a frame may be one that is being written: look at its end afresh each time.
+        del self.faults["truncated"]
+        for path, size in sizes.items():
+            if size > self._offsets.setdefault(path, 0):
+                with files.open_to_read(path) as file:
+                    self._read(file, path, size)
+
+    def _read(self, file: IO[bytes], path: str, size: int) -> None:
+        for frame in read_frames(file, self._offsets[path], size):
+            if frame.fault != "truncated":
+                self._offsets[path] = frame.end
+            try:
+                index, payloads = _open_frame(frame)
+            except Unreadable as error:
+                self.faults[error.reason] += 1
+                continue
+            if payloads:
+                self.next_index = max(self.next_index, index + 1)
+                self.add(payloads, None if files.is_url(path) else functools.partial(_reload, path, *frame[:2]))
+
+
+def _open_frame(frame: Frame) -> tuple[int, Payloads]:
+    if frame.fault:
+        raise Unreadable(frame.fault)
+    try:
+        event = Event.FromString(frame.data)
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise Unreadable("corrupt") from error
+    if event.WhichOneof("what") is None:
+        raise Unreadable("corrupt")
+    values = event.summary.value
+    return event.step, {
+        # A tag of ours that we do not know still marks a record, which then counts as skipped if it has no head.
+        _PARTS.get(value.tag, ""): b"".join(value.tensor.string_val)
+        for value in values
+        if value.HasField("tensor") and (value.tag in _PARTS or _is_ours(value))
+    }
+
+
+def _is_ours(value: Summary.Value) -> bool:
+    return value.metadata.plugin_data.plugin_name == log_format.PLUGIN_NAME
+
+
+def _reload(path: str, start: int, end: int) -> Payloads:
+    with files.open_to_read(path) as file:
+        return _open_frame(next(read_frames(file, start, end)))[1]

@@ -1,0 +1,63 @@
+"""Reads runs back from their event files."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+
+from tb_plugin import files, log_format
+from tb_plugin.history import FileHistory
+from tb_plugin.log_format import FOLDER, Unreadable
+from tb_plugin.records import Record
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What a `log_dir` holds."""
+
+    records: list[Record]
+    #: Stored records that were truncated, corrupt, oversized or in a newer format.
+    skipped: int
+    #: The `first_index` for a writer that continues this run.
+    next_index: int
+
+
+def read_run(log_dir: files.Location) -> Run:
+    """The run in `log_dir`, which is empty when nothing was written there. Numbered runs inside are not part of it."""
+    history = FileHistory(files.join(files.resolve(log_dir), FOLDER))
+    history.update()
+    faults = Counter(history.faults)
+    records = []
+    for entry in history.entries:
+        try:
+            records.append(log_format.decode(entry.load()))
+        except Unreadable as error:
+            faults[error.reason] += 1
+    return Run(records, faults.total(), history.next_index)
+
+
+def read_log(log_dir: files.Location) -> list[Record]:
+    """One run's whole history, oldest first.
+
+    Records that cannot be read are left out, and so are those that a restart from an earlier step left behind.
+    """
+    return read_run(log_dir).records
+
+
+def run_name(folder: str) -> str:
+    """The name shown for the run whose event files are in `folder`, a path relative to the log directory."""
+    return "." if folder == FOLDER else folder.removesuffix(f"/{FOLDER}")
+
+
+def find_runs(root: files.Location) -> dict[str, FileHistory]:
+    """Every run at or under `root` that has records, readable or not, by name."""
+    root = files.resolve(root)
+    runs = {}
+    for folder in sorted(files.folders_under(root)):
+        path = files.join(root, folder) if folder else root
+        if (folder or root).replace("\\", "/").rstrip("/").rpartition("/")[2] == FOLDER:
+            history = FileHistory(path)
+            history.update()
+            if history.entries or history.faults.total():
+                runs[run_name(folder) or "."] = history
+    return runs
