@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import IO, NamedTuple
@@ -38,8 +39,8 @@ class History:
         self.faults: Counter[str] = Counter()
         #: Records left behind when the run restarted from an earlier step.
         self.superseded = 0
-        #: Rises whenever `entries` changes in any way but growing.
-        self.generation = 0
+        #: Changes whenever `entries` changes in any way but growing, and differs between server processes.
+        self.generation = uuid.uuid4().hex
 
     @classmethod
     def of(cls, records: Iterable[Record]) -> History:
@@ -66,12 +67,12 @@ class History:
         while self.entries and self.entries[-1].head.step > head.step:
             self.entries.pop()
             self.superseded += 1
-            self.generation += 1
+            self.generation = uuid.uuid4().hex
         self.entries.append(Entry(head, parts, load or payloads.copy))
 
     def clear(self) -> None:
         self.entries, self.faults, self.superseded = [], Counter(), 0
-        self.generation += 1
+        self.generation = uuid.uuid4().hex
 
 
 class FileHistory(History):

@@ -1,0 +1,128 @@
+"""The runs that a TensorBoard process knows, and the history of each.
+
+TensorBoard's data provider names the runs. Where a run's folder is on this machine, its records come from the files:
+the provider cannot read on from an offset, hides damage, and with `--load_fast=false` stops at the first damaged byte.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import Any
+
+from tensorboard.data.provider import RunTagFilter
+
+from tb_plugin import files
+from tb_plugin.history import FileHistory, History, Payloads
+from tb_plugin.log_format import HEAD, PLUGIN_NAME, TAGS
+from tb_plugin.reader import run_name
+
+#: The most records of one run that are asked of the provider.
+MAX_RECORDS = 1_000_000
+
+
+def local_logdir(logdir: str | None) -> str | None:
+    path = files.resolve(logdir) if logdir else None
+    return None if path is None or files.is_url(path) else path
+
+
+class Experiment:
+    """The data provider, as one request sees it."""
+
+    def __init__(self, provider: Any, context: Any, experiment_id: str):
+        self.id = experiment_id
+        self._provider = provider
+        self._arguments = {"ctx": context, "experiment_id": experiment_id, "plugin_name": PLUGIN_NAME}
+
+    def list(self) -> dict[str, str]:
+        """For each folder with records, a text that changes when it gets another."""
+        listed = self._provider.list_tensors(**self._arguments)
+        return {
+            folder: " ".join(f"{tags[tag].max_step}:{tags[tag].max_wall_time}" for tag in sorted(tags))
+            for folder, tags in listed.items()
+        }
+
+    def read(self, folders: list[str], parts: list[str], count: int) -> dict[str, dict[int, Payloads]]:
+        """For each folder, payloads by record index. The last record is always among the `count`."""
+        wanted = RunTagFilter(runs=folders, tags=[TAGS[part] for part in parts])
+        found: dict[str, dict[int, Payloads]] = {folder: {} for folder in folders}
+        for folder, tags in self._provider.read_tensors(
+            **self._arguments, downsample=count, run_tag_filter=wanted
+        ).items():
+            for part in parts:
+                for point in tags.get(TAGS[part], ()):
+                    payload = point.numpy.item() if point.numpy.size == 1 else b""
+                    found[folder].setdefault(point.step, {})[part] = payload if type(payload) is bytes else b""
+        return found
+
+
+class ProviderHistory(History):
+    """A run that only the data provider can read: one in remote storage, or named by `--logdir_spec`."""
+
+    def __init__(self, folder: str):
+        super().__init__()
+        self._folder = folder
+        self._read_at = self._listed_at = ""
+        self._indices: list[int] = []
+        self._experiment: Experiment | None = None
+
+    def listed(self, experiment: Experiment, revision: str) -> None:
+        self._experiment, self._listed_at = experiment, revision
+
+    def revision(self) -> str:
+        return self._listed_at
+
+    def update(self) -> None:
+        if self._experiment is None or self._read_at == (revision := self._listed_at):
+            return
+        records = self._experiment.read([self._folder], list(TAGS), MAX_RECORDS)[self._folder]
+        indices = sorted(records)
+        # The provider fills its tags one by one, so a record that was incomplete may be whole by now.
+        if self.faults.total() or indices[: len(self._indices)] != self._indices:
+            self.clear()
+            self._indices = []
+        for index in indices[len(self._indices) :]:
+            self.add(records[index])
+        # Indices have no gaps, so each gap is a record that the loader dropped.
+        self.faults["missing"] = indices[-1] + 1 - len(indices) if indices and indices[0] >= 0 else 0
+        self._indices, self._read_at = indices, revision
+
+
+class Catalog:
+    """Keeps each run's history between requests."""
+
+    def __init__(self, logdir: str | None):
+        self._logdir = local_logdir(logdir)
+        self._histories: dict[tuple[str, str], History] = {}
+        self._lock = threading.Lock()
+
+    def runs(self, experiment: Experiment) -> dict[str, History]:
+        """The histories by run name. They are not updated: the caller does that for those it reads."""
+        listed = experiment.list()
+        with self._lock:
+            kept = {key: each for key, each in self._histories.items() if key[0] != experiment.id or key[1] in listed}
+            self._histories = kept
+            runs = {}
+            for folder, name in _names(listed).items():
+                if (experiment.id, folder) not in kept:
+                    kept[experiment.id, folder] = self._open(folder)
+                runs[name] = history = kept[experiment.id, folder]
+                if isinstance(history, ProviderHistory):
+                    history.listed(experiment, listed[folder])
+            return runs
+
+    def last_records(self, experiment: Experiment) -> dict[str, bytes]:
+        """The head of each run's last record. It takes no longer for a long run than for a short one."""
+        names = _names(experiment.list())
+        found = experiment.read(list(names), [HEAD], 1) if names else {}
+        return {names[folder]: records[max(records)][HEAD] for folder, records in found.items() if records}
+
+    def _open(self, folder: str) -> History:
+        if self._logdir is not None and os.path.isdir(path := os.path.join(self._logdir, folder)):
+            return FileHistory(path)
+        return ProviderHistory(folder)
+
+
+def _names(folders: dict[str, str]) -> dict[str, str]:
+    """Run names by folder. Event files that were copied up a level keep both runs apart."""
+    return {folder: folder if run_name(folder) in folders else run_name(folder) for folder in sorted(folders)}

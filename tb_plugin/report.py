@@ -1,0 +1,73 @@
+"""The `gd7-report` command."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import os
+import sys
+import types
+from collections.abc import Sequence
+from pathlib import Path
+
+from tb_plugin import files, page, reader, summary
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gd7-report",
+        description="Print the verdict and the open findings of each run under LOGDIR.",
+        epilog="Exit status: 0, or 1 if --fail-on is met, or 2 if there is nothing to report on.",
+    )
+    parser.add_argument("logdir", metavar="LOGDIR", help="a monitor's log_dir, or any folder above it")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of text")
+    parser.add_argument("--html", metavar="FILE", type=Path, help="also write the dashboard as one self-contained page")
+    parser.add_argument(
+        "--fail-on", choices=("warning", "error"), help="exit with 1 if a run has an open finding this grave or graver"
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if "tensorflow" not in sys.modules:
+        # This marker keeps TensorBoard's file layer from importing TensorFlow for a URL.
+        sys.modules.setdefault("tensorboard.compat.notf", types.ModuleType("tensorboard.compat.notf"))
+
+    def refuse(message: str) -> int:
+        print(f"{parser.prog}: {summary.printable(message)}", file=sys.stderr)
+        return 2
+
+    logdir = files.resolve(arguments.logdir)
+    if not files.is_url(logdir) and not os.path.isdir(logdir):
+        return refuse(
+            f"expected LOGDIR to be a folder; {logdir} {'is a file' if os.path.exists(logdir) else 'is not there'}"
+        )
+    try:
+        runs = reader.find_runs(logdir)
+        if not runs:
+            return refuse(f"no records under {logdir}; pass the log_dir of a ConvergenceMonitor, or a folder above it")
+        if arguments.html:
+            arguments.html.parent.mkdir(parents=True, exist_ok=True)
+            arguments.html.write_text(page.render_page(runs), encoding="utf-8")
+    except OSError as error:
+        return refuse(str(error))
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    print(json.dumps(summary.as_json(runs), indent=2) if arguments.json else summary.as_text(runs))
+
+    findings = [finding for history in runs.values() for finding in summary.open_findings(history)]
+    if arguments.fail_on and any(summary.rank(each.severity) >= summary.rank(arguments.fail_on) for each in findings):
+        return 1
+    # A run that cannot be read must not pass a check in silence.
+    unread = [name for name, history in runs.items() if not history.entries]
+    if unread and (arguments.fail_on or len(unread) == len(runs)):
+        return refuse(f"no readable record in: {', '.join(unread)}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

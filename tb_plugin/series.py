@@ -1,0 +1,70 @@
+"""What the page gets for a run: its verdict, its model-level numbers in columns, and one step's spectrum or surface."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tb_plugin import codec, log_format
+from tb_plugin.history import Entry, History
+from tb_plugin.records import Intervention, Record, Setup
+
+GAUGES = codec.float_fields(Record)
+
+
+def latest(history: History) -> dict[str, Any] | None:
+    return codec.encoder(Record)(history.entries[-1].head) if history.entries else None
+
+
+def series(history: History, start: int = 0) -> dict[str, Any]:
+    """Everything about the entries from `start` on. The page appends it to what it has."""
+    entries = history.entries[start:]
+    heads = [entry.head for entry in entries]
+    columns = {name: [getattr(head, name) for head in heads] for name in ("step", "wall_time", "phase", *GAUGES)}
+    bands = [band if len(band := head.batch_sharpness_band or ()) == 2 else (None, None) for head in heads]
+    columns["batch_sharpness_low"] = [low for low, _ in bands]
+    columns["batch_sharpness_high"] = [high for _, high in bands]
+    columns["noise_scale_is_lower_bound"] = [1 if head.noise_scale_is_lower_bound else None for head in heads]
+    return {
+        "start": start,
+        "count": len(history.entries),
+        "columns": {name: strict(values) for name, values in columns.items() if values.count(None) < len(values)},
+        "setups": [[index, codec.encoder(Setup)(setup)] for index, setup in _changes(history, start, "setup")],
+        "verdicts": _changes(history, start, "verdict"),
+        "interventions": interventions(entries),
+        "notes": list({name: note for head in heads for name, note in head.notes.items()}.items()),
+        "parts": {
+            part: [index for index, entry in enumerate(entries, start) if part in entry.parts]
+            for part in ("spectrum", "surface")
+        },
+        "latest": latest(history),
+        "skipped": dict(+history.faults),
+        "superseded": history.superseded,
+    }
+
+
+def interventions(entries: list[Entry]) -> list[dict[str, Any]]:
+    return [codec.encoder(Intervention)(each) for entry in entries for each in entry.head.interventions]
+
+
+def detail(entry: Entry, part: str) -> dict[str, Any]:
+    value = log_format.decode_part(part, entry.load().get(part, b""))
+    return codec.encoder(type(value))(value)
+
+
+def strict(values: list[Any]) -> list[Any]:
+    """`values` as strict JSON holds them."""
+    return [value if value is None or math.isfinite(value) else codec.encode_float(value) for value in values]
+
+
+def _changes(history: History, start: int, field: str) -> list[tuple[int, Any]]:
+    """The indices from `start` on at which a field takes a new value, with that value."""
+    first = max(start - 1, 0)
+    values = [getattr(entry.head, field) for entry in history.entries[first:]]
+    # Plain dictionaries compare much faster than our NaN-safe dataclasses.
+    keys = [getattr(value, "__dict__", value) for value in values]
+    return [
+        (first + offset, value)
+        for offset, value in enumerate(values)
+        if (keys[offset] != keys[offset - 1] if offset else start == 0)
+    ]

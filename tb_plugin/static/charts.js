@@ -1,0 +1,198 @@
+/** The line charts that the views draw from. */
+
+/** @import { Line, Spec } from "./line_chart.js" */
+/** @import { Run } from "./run.js" */
+/** @import { Setup } from "./types.js" */
+
+/** @param {Run} run @param {string} name @param {string} label @param {Line["style"]} style @returns {Line} */
+function field(run, name, label, style = "solid") {
+  return { label, values: run.column(name), style };
+}
+
+/** @param {Run} run @param {string} label @param {Line["style"]} style @param {(setup: Setup, index: number) => number | null | undefined} compute @returns {Line} */
+function reference(run, label, style, compute) {
+  return { label, values: run.derive(compute), style, reference: true };
+}
+
+/** @type {Spec} */
+export const loss = {
+  id: "loss",
+  title: "Loss",
+  help: "The training loss on one fixed sample of rows should fall; a validation loss that turns up alone is overfitting.",
+  scale: "log",
+  fields: ["loss"],
+  lines: (run) => [field(run, "loss", "Loss"), field(run, "validation_loss", "Validation", "dashed")],
+};
+
+/** @type {Spec} */
+export const lossByMode = {
+  id: "loss-by-mode",
+  title: "Loss, three ways",
+  help: "The lines should run together: a gap points to batch-norm statistics, dropout or batches that are no fair sample.",
+  scale: "log",
+  fields: ["inference_loss", "training_loss"],
+  lines: (run) => [
+    field(run, "loss", "Fixed sample"),
+    field(run, "training_loss", "Reported by fit", "dotted"),
+    field(run, "inference_loss", "Inference mode", "points"),
+  ],
+};
+
+/** @type {Spec} */
+export const stabilityRatio = {
+  id: "ratio",
+  title: "Stability ratio",
+  help: "Sharpness over its limit: healthy full-batch runs ride at 1, and for mini-batch runs a value far below 1 is no headroom.",
+  scale: "log",
+  fields: ["stability_ratio"],
+  lines: (run) => [field(run, "stability_ratio", "Ratio")],
+  level: { value: 1, label: "Full-batch limit" },
+};
+
+/** @type {Spec} */
+export const sharpness = {
+  id: "sharpness",
+  title: "Sharpness",
+  help: "The Hessian's largest eigenvalue; above the dashed limit, full-batch steps overshoot along that direction.",
+  scale: "log",
+  fields: ["sharpness", "sharpness_sampling_error"],
+  lines: (run) => [
+    field(run, "sharpness", "Sharpness"),
+    // An adaptive optimizer's limit is for the preconditioned matrix, which has a chart of its own.
+    reference(run, "Limit", "dashed", (setup, index) => (setup.adaptive ? null : run.column("sharpness_limit")[index])),
+  ],
+  band(run) {
+    const [values, solver, sampling] = ["", "_residual", "_sampling_error"].map((each) =>
+      run.column(`sharpness${each}`),
+    );
+    // Few records have a sampling error, so the others take the last one's share of the value.
+    /** @type {number | null} */
+    let share = null;
+    const errors = values.map((value, index) => {
+      if (value === null) return null;
+      const [bound, error] = [solver[index] ?? null, sampling[index] ?? null];
+      if (error !== null && Number.isFinite(error / value)) share = error / Math.abs(value);
+      return bound === null && share === null ? null : (bound ?? 0) + (share ?? 0) * Math.abs(value);
+    });
+    /** @param {number} sign */
+    const edge = (sign) => errors.map((error, index) => (error === null ? null : Number(values[index]) + sign * error));
+    return { label: "Solver error + latest sampling error", low: edge(-1), high: edge(1) };
+  },
+};
+
+/** @type {Spec} */
+export const preconditioned = {
+  id: "preconditioned",
+  title: "Preconditioned sharpness",
+  help: "The curvature that an adaptive optimizer feels after scaling each weight's step, against its full-batch limit.",
+  scale: "log",
+  fields: ["preconditioned_sharpness", "stability_ratio"],
+  applies: (run) => (run.setups.length ? run.setups.some(([, setup]) => setup.adaptive) : !!run.latest?.setup.adaptive),
+  lines: (run) => [
+    {
+      label: "Sharpness",
+      style: "solid",
+      values: run.derive((setup, index) => (setup.adaptive ? run.column("preconditioned_sharpness")[index] : null)),
+    },
+    reference(run, "Limit", "dashed", (setup, index) => (setup.adaptive ? run.column("sharpness_limit")[index] : null)),
+  ],
+};
+
+/** @type {Spec} */
+export const batchSharpness = {
+  id: "batch-sharpness",
+  title: "Batch sharpness",
+  help: "Curvature along mini-batch gradients; a run at the limit for its batch size settles in the shaded band.",
+  scale: "log",
+  fields: ["batch_sharpness", "batch_sharpness_band"],
+  lines: (run) => [
+    { ...field(run, "batch_sharpness", "Batch sharpness"), errors: run.column("batch_sharpness_error") },
+  ],
+  band: (run) => ({
+    label: "Where it is reported to settle",
+    low: run.column("batch_sharpness_low"),
+    high: run.column("batch_sharpness_high"),
+  }),
+};
+
+/** @type {Spec} */
+export const noise = {
+  id: "noise",
+  title: "Gradient noise scale",
+  help: "The batch size at which noise equals signal; far above the dashed batch size, steps are mostly noise.",
+  scale: "log",
+  fields: ["noise_scale"],
+  lines(run) {
+    const [values, isBound] = [run.column("noise_scale"), run.column("noise_scale_is_lower_bound")];
+    return [
+      { label: "Noise scale", style: "points", values: values.map((value, index) => (isBound[index] ? null : value)) },
+      { label: "At least", style: "bounds", values: values.map((value, index) => (isBound[index] ? value : null)) },
+      reference(run, "Batch size", "dashed", (setup) => (setup.batch_size_estimated ? null : setup.batch_size)),
+      reference(run, "Batch size (estimated)", "dotted", (setup) =>
+        setup.batch_size_estimated ? setup.batch_size : null,
+      ),
+    ];
+  },
+};
+
+/** @type {Spec} */
+export const gradientNorm = {
+  id: "gradient",
+  title: "Gradient norm",
+  help: "The slope on the fixed sample: it jumps when steps overshoot, and nears 0 at a minimum, a saddle or a dead network.",
+  scale: "log",
+  fields: ["gradient_norm"],
+  lines: (run) => [field(run, "gradient_norm", "Gradient norm")],
+};
+
+/** @type {Spec} */
+export const learningRate = {
+  id: "rate",
+  title: "Nominal and effective rate",
+  help: "Nominal is the rate you set; effective is the step per unit of steady gradient, after momentum and adaptive scaling.",
+  scale: "log",
+  fields: ["effective_learning_rate", "learning_rate"],
+  lines: (run) => [
+    field(run, "effective_learning_rate", "Effective"),
+    field(run, "learning_rate", "Nominal", "dashed"),
+  ],
+};
+
+/** @type {Spec} */
+export const realisedRate = {
+  id: "realised",
+  title: "Realised rate",
+  help: "How far one real step went down the gradient: near the upper line on a steady slope, near the lower one when it bounces.",
+  scale: "linear",
+  fields: ["realised_learning_rate"],
+  lines(run) {
+    const rates = run.column("learning_rate");
+    /** @param {string} label @param {Line["style"]} style @param {string[]} forms @param {(momentum: number) => number} factor */
+    const withMomentum = (label, style, forms, factor) =>
+      reference(run, label, style, (setup, index) => {
+        const [rate, momentum] = [rates[index] ?? null, Number(setup.momentum)];
+        const holds = rate !== null && momentum > 0 && !setup.adaptive && forms.includes(setup.momentum_form ?? "");
+        return holds ? rate * factor(momentum) : null;
+      });
+    const steady = withMomentum("η/(1−μ)", "dashed", ["heavy_ball", "nesterov"], (momentum) => 1 / (1 - momentum));
+    return [
+      field(run, "realised_learning_rate", "Realised", "points"),
+      steady,
+      withMomentum("η/(1+μ)", "dotted", ["heavy_ball"], (momentum) => 1 / (1 + momentum)),
+      withMomentum("η(1+2μ)/(1+μ)", "dotted", ["nesterov"], (momentum) => (1 + 2 * momentum) / (1 + momentum)),
+      reference(run, "Effective", "faint", (_, index) =>
+        steady.values[index] === null ? run.column("effective_learning_rate")[index] : null,
+      ),
+    ];
+  },
+};
+
+/** @type {Spec} */
+export const relativeUpdate = {
+  id: "update",
+  title: "Relative update",
+  help: "The length of one step as a share of the weights' length; a steep fall means that learning has all but stopped.",
+  scale: "log",
+  fields: ["relative_update"],
+  lines: (run) => [field(run, "relative_update", "Relative update")],
+};

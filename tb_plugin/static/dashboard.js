@@ -1,0 +1,135 @@
+/** @import { Source } from "./types.js" */
+/** @import { State } from "./state.js" */
+import { matcher } from "./dom.js";
+import { Run } from "./run.js";
+import { loadState, saveState } from "./state.js";
+
+const RUN_COLOURS = 9;
+const byName = new Intl.Collator("en", { numeric: true }).compare;
+
+/** The runs and the reader's choices. It fires `change` when either changes, and `cursor` when the pointer moves. */
+export class Dashboard extends EventTarget {
+  state = loadState();
+  /** @type {Run[]} */
+  runs = [];
+  /** What has arrived so far. @type {"nothing" | "verdicts" | "records"} */
+  loaded = "nothing";
+  error = "";
+  dark = false;
+  /** The step under the pointer, in every chart. @type {number | null} */
+  cursor = null;
+  /** The chart to scroll to once it is drawn. */
+  destination = "";
+  /** @type {Promise<void>} */
+  #refreshing = Promise.resolve();
+
+  /** @param {Source} source */
+  constructor(source) {
+    super();
+    this.source = source;
+  }
+
+  /** The runs that pass the filter. */
+  get listed() {
+    const matches = matcher(this.state.runFilter);
+    return this.runs.filter((run) => matches(run.name));
+  }
+
+  /** Of those, the ones that are ticked. */
+  get shown() {
+    return this.listed.filter((run) => !this.state.hidden.includes(run.name));
+  }
+
+  /** The run for views that show one at a time. @returns {Run | undefined} */
+  get chosen() {
+    const shown = this.shown;
+    return shown.find((run) => run.name === this.state.run) ?? shown[0];
+  }
+
+  /** The steps that every chart spans. @returns {[number, number]} */
+  get range() {
+    if (this.state.range) return this.state.range;
+    const ends = this.shown.filter((run) => run.count).flatMap((run) => [run.steps[0], run.steps[run.count - 1]]);
+    const [first, last] = ends.length ? [Math.min(...ends), Math.max(...ends)] : [0, 1];
+    const margin = last > first ? (last - first) * 0.02 : 1;
+    return [first - margin, last + margin];
+  }
+
+  /** The CSS variable that holds a run's colour. @param {Run} run */
+  colour(run) {
+    return `--run-${this.state.known.indexOf(run.name) % RUN_COLOURS}`;
+  }
+
+  /** @param {Partial<State>} choices */
+  set(choices) {
+    this.state = { ...this.state, ...choices };
+    saveState(this.state);
+    this.changed();
+  }
+
+  changed() {
+    this.dispatchEvent(new Event("change"));
+  }
+
+  /** @param {boolean} dark */
+  setDark(dark) {
+    this.dark = dark;
+    document.documentElement.classList.toggle("dark", dark);
+    this.changed();
+  }
+
+  /** @param {number | null} step */
+  setCursor(step) {
+    this.cursor = step;
+    this.dispatchEvent(new Event("cursor"));
+  }
+
+  /** Fetches what is new. Calls wait for each other, so that no record is appended twice. */
+  refresh() {
+    this.#refreshing = this.#refreshing.then(async () => {
+      const before = this.#signature();
+      try {
+        await this.#fetch();
+        this.error = "";
+      } catch (error) {
+        this.error = error instanceof Error ? error.message : String(error);
+      }
+      if (this.#signature() !== before) this.changed();
+    });
+    return this.#refreshing;
+  }
+
+  #signature() {
+    return JSON.stringify([this.loaded, this.error, this.runs.map((run) => [run.name, run.version])]);
+  }
+
+  async #fetch() {
+    if (this.loaded === "nothing") {
+      // Verdicts are a few bytes, so they are on the screen while the records load.
+      const verdicts = await this.source.verdicts();
+      const runs = this.#keep(verdicts);
+      for (const [place, { latest }] of verdicts.entries()) runs[place].latest = latest;
+      this.loaded = "verdicts";
+      this.changed();
+    }
+    const listing = await this.source.runs();
+    const results = await Promise.allSettled(
+      this.#keep(listing).map(
+        (run, place) => run.revision === listing[place].revision || run.catchUp(listing[place].revision),
+      ),
+    );
+    this.loaded = "records";
+    const failure = results.find((result) => result.status === "rejected");
+    if (failure) throw failure.reason;
+  }
+
+  /** Makes these the runs, and returns them in the same order. @param {{ name: string }[]} listing */
+  #keep(listing) {
+    const held = new Map(this.runs.map((run) => [run.name, run]));
+    const runs = listing.map(({ name }) => held.get(name) ?? new Run(name, this.source));
+    this.runs = runs.toSorted((a, b) => byName(a.name, b.name));
+    const known = [...new Set([...this.state.known, ...this.runs.map((run) => run.name)])];
+    if (known.length > this.state.known.length) this.set({ known });
+    return runs;
+  }
+}

@@ -1,0 +1,60 @@
+/** @import { Setup, Stored } from "./types.js" */
+
+export const NOT_MEASURED = "–";
+
+/**
+ * Four significant digits, with no trailing zeros.
+ * @param {Stored | null | undefined} stored
+ */
+export function number(stored, digits = 4) {
+  if (stored === null || stored === undefined) return NOT_MEASURED;
+  const value = Number(stored);
+  if (Number.isNaN(value)) return "NaN";
+  if (!Number.isFinite(value)) return value > 0 ? "∞" : "-∞";
+  const rounded = Number(value.toPrecision(digits));
+  const plain = rounded === 0 || (Math.abs(rounded) >= 1e-3 && Math.abs(rounded) < 1e5);
+  return plain ? String(rounded) : rounded.toExponential().replace("e+", "e");
+}
+
+/** @param {Stored | undefined} value @param {Stored | null | undefined} error */
+export function withError(value, error) {
+  return error === undefined || error === null ? number(value) : `${number(value)} ± ${number(error, 2)}`;
+}
+
+/** @param {number} value */
+export function whole(value) {
+  return value.toLocaleString("en-US");
+}
+
+/** @param {number} count @param {string} noun */
+export function counted(count, noun) {
+  return `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+/**
+ * `learning_rate_too_high` as "Learning rate too high".
+ * @param {string} code
+ */
+export function words(code) {
+  return code.charAt(0).toUpperCase() + code.slice(1).replaceAll("_", " ");
+}
+
+/** @param {Setup} setup */
+export function batchSize(setup) {
+  if (setup.batch_size === undefined) return NOT_MEASURED;
+  return setup.batch_size_estimated ? `${whole(setup.batch_size)} (estimated)` : whole(setup.batch_size);
+}
+
+/**
+ * Plotly reads labels as markup.
+ * @param {string} text
+ */
+export function plotlyText(text) {
+  return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+}
+
+/** @param {string} text @param {number} length */
+export function shortened(text, length) {
+  const characters = [...text];
+  return characters.length > length ? `…${characters.slice(1 - length).join("")}` : text;
+}

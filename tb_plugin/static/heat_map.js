@@ -1,0 +1,211 @@
+/** @import { Dashboard } from "./dashboard.js" */
+/** @import { Run } from "./run.js" */
+/** @import { LayerTable } from "./types.js" */
+import { fill, h, matcher } from "./dom.js";
+import { counted, number, plotlyText, shortened, whole } from "./format.js";
+import { axis, Card, css, keyEntry } from "./plot.js";
+import { StepAxis } from "./step_axis.js";
+import { drawable } from "./value_axis.js";
+
+/** @typedef {LayerTable & { names: string[] }} Table */
+
+const ROW_HEIGHT = 26;
+const LABEL_HEIGHT = 14;
+const MAX_HEIGHT = 480;
+const LABEL_LENGTH = 28;
+/** Decades of colour on either side of the median when outliers are ignored. */
+const DECADES = 6;
+
+/** Layers down, in model order, and steps across. */
+export class HeatMap {
+  /** @type {Table | undefined} */
+  #table;
+  /** The places in the table of the rows and columns drawn. @type {number[]} */
+  #rows = [];
+  /** @type {number[]} */
+  #columns = [];
+  /** @type {number[]} */
+  #steps = [];
+  /** The drawn row under the pointer. */
+  #pointed = 0;
+
+  /** @param {Dashboard} dashboard @param {() => [string, "log" | "linear"]} scale */
+  constructor(dashboard, scale) {
+    this.dashboard = dashboard;
+    this.card = new Card(dashboard, "heat-map", "", "");
+    this.isLog = this.card.addScaleSwitch(scale);
+    this.stepAxis = new StepAxis(this.card, {
+      steps: () => this.#steps,
+      describe: (step) => this.#describe(step),
+      point: (share) => this.#point(Math.floor(share * this.#rows.length)),
+      press: (key) => {
+        const move = { ArrowUp: -1, ArrowDown: 1, Enter: 0 }[key];
+        if (move !== undefined) this.#point(this.#pointed + move);
+        if (move === 0) this.#choose();
+        return move !== undefined;
+      },
+    });
+    this.card.frame.addEventListener("click", () => dashboard.cursor !== null && this.#choose());
+  }
+
+  /** @param {number} row */
+  #point(row) {
+    this.#pointed = Math.max(0, Math.min(row, this.#rows.length - 1));
+  }
+
+  #choose() {
+    this.dashboard.set({ layer: this.#table?.names[this.#rows[this.#pointed]] ?? "" });
+  }
+
+  /** @param {number} step */
+  #describe(step) {
+    if (!this.#table) return [];
+    const [row, column] = [this.#rows[this.#pointed], this.#columns[this.#steps.indexOf(step)]];
+    const [first, last] = this.#table.steps[column];
+    const when = first === last ? `step ${whole(last)}` : `the extreme of steps ${whole(first)} to ${whole(last)}`;
+    const value = this.#table.values[column][row];
+    return [
+      h("strong", {}, this.#table.names[row]),
+      h("p", {}, `${value === null ? "Not measured" : number(value)} at ${when}`),
+    ];
+  }
+
+  /** @param {Run} run @param {string} field @param {Table | undefined} table */
+  async update(run, field, table) {
+    const { card, dashboard } = this;
+    const { layer, layerFilter, marked, ignoreOutliers } = dashboard.state;
+    const log = this.isLog();
+    const inputs = [
+      run.name,
+      run.version,
+      field,
+      table?.have,
+      log,
+      layer,
+      layerFilter,
+      marked,
+      ignoreOutliers,
+      dashboard.range,
+    ];
+    if (!card.needsDrawing(inputs) || !table) return;
+
+    const matches = matcher(layerFilter);
+    this.#table = table;
+    this.#rows = [...table.names.keys()].filter((row) => matches(table.names[row]));
+    // Of the records that share a step, the last is drawn.
+    this.#columns = [...table.steps.keys()].filter((column) => table.steps[column][1] !== table.steps[column + 1]?.[1]);
+    this.#steps = this.#columns.map((column) => table.steps[column][1]);
+    if (!this.#rows.length) {
+      card.showText(table.names.length ? "No layer matches the filter" : "Not measured");
+      card.showNotes(table.names.length ? [] : [run.whyMissing(field, "layers")]);
+      return;
+    }
+    const names = this.#rows.map((row) => table.names[row]);
+    const cells = this.#rows.map((row) =>
+      this.#columns.map((column) => (table.values[column][row] === null ? null : Number(table.values[column][row]))),
+    );
+    const grid = { type: "heatmap", x: edges(this.#steps), y: [...names.keys()], hoverinfo: "skip" };
+    const flagged = [
+      {
+        label: "NaN or infinite",
+        style: "cell-broken",
+        test: (/** @type {number} */ value) => !drawable(value, false),
+      },
+      {
+        label: "0 or below",
+        style: "cell-zero",
+        test: (/** @type {number} */ value) => log && value <= 0 && drawable(value, false),
+      },
+    ].filter(({ test }) => cells.some((row) => row.some((value) => value !== null && test(value))));
+    const traces = [
+      { ...grid, meta: { label: "values" }, ...colours(cells, log, ignoreOutliers, field.endsWith("_share")) },
+      ...flagged.map(({ label, style, test }) => ({
+        ...grid,
+        meta: { label },
+        z: cells.map((row) => row.map((value) => (value !== null && test(value) ? 1 : null))),
+        colorscale: [0, 1].map((end) => [end, css(`--${style}`)]),
+        showscale: false,
+      })),
+    ];
+    fill(
+      card.key,
+      flagged.map(({ label, style }) => keyEntry(style, label)),
+    );
+    card.showNotes([
+      ...(names.length < table.names.length
+        ? [`${whole(names.length)} of ${counted(table.names.length, "layer")} match the filter.`]
+        : []),
+      ...(table.width > 1 ? [`Each cell shows the most extreme of ${table.width} records.`] : []),
+      ...[field, "layers"].flatMap((each) => run.latest?.notes[each] ?? []),
+    ]);
+    await this.#plot(traces, names, names.indexOf(layer));
+  }
+
+  /** @param {object[]} traces @param {string[]} names @param {number} chosen */
+  async #plot(traces, names, chosen) {
+    const height = Math.min(Math.max(names.length * ROW_HEIGHT, 120), MAX_HEIGHT);
+    const stride = Math.ceil((names.length * LABEL_HEIGHT) / height);
+    const isFree = (/** @type {number} */ row) => chosen < 0 || Math.abs(row - chosen) >= stride;
+    const tickvals = [...names.keys()].filter((row) => row === chosen || (row % stride === 0 && isFree(row)));
+    const labels = tickvals.map((row) => shortened(names[row], LABEL_LENGTH));
+    const ticktext = labels.map((label, place) =>
+      tickvals[place] === chosen ? `<b>${plotlyText(label)}</b>` : plotlyText(label),
+    );
+    this.stepAxis.margin = { l: Math.max(...labels.map(textWidth)) + 14, r: 76, t: 10, b: 34 };
+    const line = { color: css("--accent"), width: 2 };
+    const outline = {
+      type: "rect",
+      name: "layer",
+      xref: "paper",
+      x0: 0,
+      x1: 1,
+      y0: chosen - 0.5,
+      y1: chosen + 0.5,
+      line,
+    };
+    await this.stepAxis.plot(traces, {
+      height: height + 44,
+      yaxis: axis({ type: "linear", range: [names.length - 0.5, -0.5], tickvals, ticktext, showgrid: false }),
+      shapes: chosen < 0 ? [] : [outline],
+    });
+  }
+}
+
+const ruler = h("canvas").getContext("2d");
+
+/** @param {string} text */
+function textWidth(text) {
+  if (!ruler) return 7 * text.length;
+  ruler.font = `bold 11px ${css("--font")}`;
+  return Math.ceil(ruler.measureText(text).width);
+}
+
+/** Cell borders halfway between steps. @param {number[]} steps */
+function edges(steps) {
+  const margin = (steps[steps.length - 1] - steps[0]) * 0.02 || 1;
+  return [
+    steps[0] - margin,
+    ...steps.slice(1).map((step, place) => (step + steps[place]) / 2),
+    steps[steps.length - 1] + margin,
+  ];
+}
+
+/** @param {(number | null)[][]} cells @param {boolean} log @param {boolean} ignoreOutliers @param {boolean} isShare */
+function colours(cells, log, ignoreOutliers, isShare) {
+  const z = cells.map((row) =>
+    row.map((value) => (value === null || !drawable(value, log) ? null : log ? Math.log10(value) : value)),
+  );
+  const sorted = Float64Array.from(z.flat().filter((value) => value !== null)).sort();
+  const at = (/** @type {number} */ share) => sorted[Math.floor(share * (sorted.length - 1))] ?? 0;
+  let [zmin, zmax] = isShare && !log ? [0, 1] : [at(0), at(1)];
+  if (ignoreOutliers && log) [zmin, zmax] = [Math.max(zmin, at(0.5) - DECADES), Math.min(zmax, at(0.5) + DECADES)];
+  // Rounding noise in a constant is no pattern, so it gets no colour.
+  const least = log ? 0.1 : Math.abs(zmax) * 0.1 || 1;
+  if (zmax - zmin < least / 100) [zmin, zmax] = [zmin - least, zmax + least];
+  const tickvals = [0, 0.25, 0.5, 0.75, 1].map((share) => zmin + share * (zmax - zmin));
+  const ticktext = tickvals.map((value) => number(log ? 10 ** value : value, zmax - zmin < least ? 4 : 2));
+  if (at(0) < zmin) ticktext[0] = `≤ ${ticktext[0]}`;
+  if (at(1) > zmax) ticktext[4] = `≥ ${ticktext[4]}`;
+  const colorbar = { thickness: 10, outlinewidth: 0, tickvals, ticktext, x: 1, xpad: 8, ypad: 6 };
+  return { z, zmin, zmax, zauto: false, colorscale: "Viridis", colorbar, showscale: sorted.length > 0 };
+}

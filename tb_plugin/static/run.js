@@ -1,0 +1,137 @@
+/** @import { Column, Head, Intervention, LayerTable, Part, Series, Setup, Source } from "./types.js" */
+
+/** One run's records, as far as they have arrived. */
+export class Run {
+  /** The server's mark for what it last sent. @type {string | null} */
+  revision = null;
+  /** Rises with each change, so that a chart knows when to draw again. */
+  version = 0;
+  layout = "";
+  count = 0;
+  /** @type {Head | null} */
+  latest = null;
+  /** @type {Map<string, Column>} */
+  columns = new Map();
+  /** @type {[number, Setup][]} */
+  setups = [];
+  /** @type {[number, string][]} */
+  verdicts = [];
+  /** @type {Intervention[]} */
+  interventions = [];
+  /** The last note on each field. @type {Map<string, string>} */
+  notes = new Map();
+  /** @type {Record<Part, number[]>} */
+  parts = { spectrum: [], surface: [] };
+  /** @type {Record<string, number>} */
+  skipped = {};
+  superseded = 0;
+  /** @type {Map<string, LayerTable & { names: string[], version: number }>} */
+  #tables = new Map();
+  /** @type {Map<string, any>} */
+  #details = new Map();
+
+  /** @param {string} name @param {Source} source */
+  constructor(name, source) {
+    this.name = name;
+    this.source = source;
+  }
+
+  get steps() {
+    return /** @type {number[]} */ (this.column("step"));
+  }
+
+  /** An empty column stands for one that was never measured. @param {string} field */
+  column(field) {
+    return this.columns.get(field) ?? [];
+  }
+
+  /** The last measured value of a field. @param {string} field */
+  last(field) {
+    return this.column(field).findLast((value) => value !== null) ?? null;
+  }
+
+  /**
+   * A column computed record by record.
+   * @param {(setup: Setup, index: number) => number | null | undefined} compute
+   * @returns {Column}
+   */
+  derive(compute) {
+    const setups = this.spread(this.setups);
+    return setups.map((setup, index) => compute(setup, index) ?? null);
+  }
+
+  /**
+   * One value for each record, from the indices at which it changes.
+   * @template T
+   * @param {[number, T][]} changes
+   * @returns {T[]}
+   */
+  spread(changes) {
+    const values = new Array(this.count);
+    for (const [place, [first, value]] of changes.entries()) values.fill(value, first, changes[place + 1]?.[0]);
+    return values;
+  }
+
+  /** Fetches the records that are new. @param {string} revision */
+  async catchUp(revision) {
+    this.#append(await this.source.series(this.name, { layout: this.layout, have: this.count }));
+    this.revision = revision;
+  }
+
+  /** @param {Series} series */
+  #append(series) {
+    if (series.start === 0) {
+      [this.setups, this.verdicts, this.interventions] = [[], [], []];
+      this.parts = { spectrum: [], surface: [] };
+      for (const each of [this.columns, this.notes, this.#details]) each.clear();
+    }
+    for (const field of new Set([...this.columns.keys(), ...Object.keys(series.columns)])) {
+      const column = this.columns.get(field) ?? Array.from({ length: series.start }, () => null);
+      const values = series.columns[field] ?? [];
+      for (let offset = 0; offset < series.count - series.start; offset++) {
+        const value = values[offset] ?? null;
+        column.push(value === null ? null : Number(value));
+      }
+      this.columns.set(field, column);
+    }
+    this.setups = this.setups.concat(series.setups);
+    this.verdicts = this.verdicts.concat(series.verdicts);
+    this.interventions = this.interventions.concat(series.interventions);
+    this.parts.spectrum = this.parts.spectrum.concat(series.parts.spectrum);
+    this.parts.surface = this.parts.surface.concat(series.parts.surface);
+    for (const [field, note] of series.notes) this.notes.set(field, note);
+    const { layout, count, latest, skipped, superseded } = series;
+    Object.assign(this, { layout, count, latest, skipped, superseded });
+    this.version++;
+  }
+
+  /** The heat map of a measure; only its changed columns are fetched. @param {string} measure */
+  async layers(measure) {
+    const held = this.#tables.get(measure);
+    if (held?.version === this.version) return held;
+    const version = this.version;
+    const fresh = await this.source.layers(this.name, measure, { layout: held?.layout ?? "", have: held?.have ?? 0 });
+    const table = {
+      ...fresh,
+      version,
+      names: fresh.names ?? held?.names ?? [],
+      steps: (held?.steps ?? []).slice(0, fresh.start).concat(fresh.steps),
+      values: (held?.values ?? []).slice(0, fresh.start).concat(fresh.values),
+    };
+    this.#tables.set(measure, table);
+    return table;
+  }
+
+  /** @param {Part} part @param {number} index */
+  async detail(part, index) {
+    const key = `${part} ${index}`;
+    if (!this.#details.has(key)) this.#details.set(key, await this.source.detail(this.name, part, index));
+    return this.#details.get(key);
+  }
+
+  /** Why a field has no value. @param {...string} fields */
+  whyMissing(...fields) {
+    const note = [...fields, "record"].map((field) => this.notes.get(field)).find(Boolean);
+    return note ?? "No record of this run has it yet.";
+  }
+}

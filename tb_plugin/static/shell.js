@@ -1,0 +1,138 @@
+/** @import { Dashboard } from "./dashboard.js" */
+/** @import { View } from "./types.js" */
+import { breathe, fill, h } from "./dom.js";
+import { counted, whole, words } from "./format.js";
+import { loadPlotly } from "./plot.js";
+import { sidebar } from "./sidebar.js";
+import { compare } from "./views/compare.js";
+import { empty } from "./views/empty.js";
+import { layers } from "./views/layers.js";
+import { overview } from "./views/overview.js";
+import { rates } from "./views/rates.js";
+import { spectrum } from "./views/spectrum.js";
+import { stability } from "./views/stability.js";
+
+/** @type {[id: string, title: string, make: (dashboard: Dashboard) => View][]} */
+const VIEWS = [
+  ["overview", "Overview", overview],
+  ["stability", "Stability", stability],
+  ["rates", "Learning rates", rates],
+  ["layers", "Layers", layers],
+  ["spectrum", "Spectrum and surface", spectrum],
+  ["compare", "Compare", compare],
+];
+
+/** Builds the page, and keeps it in step with the dashboard. @param {Dashboard} dashboard */
+export function mount(dashboard) {
+  const views = new Map(VIEWS.map(([id, , make]) => [id, make(dashboard)]));
+  const [nothing, side] = [empty(dashboard), sidebar(dashboard)];
+  const tabs = h("div", { role: "tablist", "aria-label": "Views", onkeydown: (event) => moveTab(dashboard, event) });
+  const notices = h("div", { class: "notices", role: "status" });
+  const panel = h("div", { id: "panel", role: "tabpanel" });
+  const main = h("main", { "aria-busy": "true" }, tabs, h("div", { class: "scroller" }, notices, panel));
+  document.documentElement.lang = "en";
+  document.body.append(side.element, main);
+
+  async function draw() {
+    const id = views.has(dashboard.state.view) ? dashboard.state.view : VIEWS[0][0];
+    const view = (dashboard.shown.length && views.get(id)) || nothing;
+    side.element.hidden = tabs.hidden = !dashboard.runs.length;
+    fill(
+      tabs,
+      VIEWS.map(([each, title]) => tab(dashboard, each, title, each === id)),
+    );
+    fill(notices, noticesOf(dashboard));
+    panel.setAttribute("aria-labelledby", `tab-${id}`);
+    if (panel.firstChild !== view.element) {
+      panel.replaceChildren(view.element);
+      panel.parentElement?.scrollTo(0, 0);
+    }
+    await side.update();
+    await view.update();
+    // The library takes seconds to load, so it starts once there is text to read.
+    if (dashboard.runs.length) breathe().then(() => loadPlotly(dashboard));
+  }
+
+  let [drawing, stale] = [false, false];
+  async function update() {
+    stale = true;
+    if (drawing) return;
+    drawing = true;
+    main.setAttribute("aria-busy", "true");
+    while (stale) {
+      stale = false;
+      await draw().catch((error) => {
+        notices.append(h("p", { class: "notice problem" }, `This view cannot be drawn. ${error.message}`));
+      });
+    }
+    drawing = false;
+    const waiting = dashboard.loaded !== "records" || (dashboard.runs.length > 0 && !("Plotly" in window));
+    main.setAttribute("aria-busy", String(waiting));
+    if (!waiting) arrive(dashboard);
+  }
+
+  dashboard.addEventListener("change", update);
+  new ResizeObserver(() => update()).observe(main);
+  update();
+}
+
+/** Moves to the chart that a finding points at. @param {Dashboard} dashboard */
+function arrive(dashboard) {
+  const card = document.getElementById(`chart-${dashboard.destination}`);
+  dashboard.destination = "";
+  card?.scrollIntoView({ block: "nearest" });
+  card?.focus({ preventScroll: true });
+}
+
+/** @param {Dashboard} dashboard @param {string} id @param {string} title @param {boolean} selected */
+function tab(dashboard, id, title, selected) {
+  const attributes = { id: `tab-${id}`, role: "tab", "aria-controls": "panel", "aria-selected": String(selected) };
+  // The selected tab's key is a constant, so focus follows the selection.
+  const focus = { tabindex: selected ? 0 : -1, "data-key": selected ? "selected" : id };
+  return h("button", { ...attributes, ...focus, onclick: () => select(dashboard, id) }, title);
+}
+
+/** @param {Dashboard} dashboard @param {string} view */
+function select(dashboard, view) {
+  document.querySelector("[role=tab]:focus")?.setAttribute("data-key", "selected");
+  dashboard.set({ view });
+}
+
+/** @param {Dashboard} dashboard @param {KeyboardEvent} event */
+function moveTab(dashboard, event) {
+  const place = VIEWS.findIndex(([id]) => id === dashboard.state.view);
+  const next = { ArrowRight: place + 1, ArrowLeft: place - 1, Home: 0, End: -1 }[event.key];
+  if (next === undefined) return;
+  event.preventDefault();
+  select(dashboard, VIEWS[(next + VIEWS.length) % VIEWS.length][0]);
+}
+
+/** @param {Dashboard} dashboard */
+function noticesOf(dashboard) {
+  const { marked, range } = dashboard.state;
+  /** @param {string} text @param {string} action @param {() => void} onclick */
+  const undoable = (text, action, onclick) =>
+    h("p", { class: "notice" }, text, h("button", { class: "link", "data-key": action, onclick }, action));
+  const damaged = dashboard.shown.flatMap((run) => {
+    const reasons = Object.entries(run.skipped);
+    const total = reasons.reduce((sum, [, count]) => sum + count, 0);
+    const why = reasons.map(([reason, count]) => `${whole(count)} ${reason.replaceAll("_", " ")}`).join(", ");
+    const upgrade = run.skipped.newer_format ? " Upgrade keras-gd7 to read the newer format." : "";
+    return total ? [`${run.name}: ${counted(total, "record")} skipped (${why}).${upgrade}`] : [];
+  });
+  return [
+    dashboard.error && h("p", { class: "notice problem" }, `Not up to date. ${dashboard.error}`),
+    ...damaged.map((text) => h("p", { class: "notice problem skipped" }, text)),
+    marked &&
+      dashboard.shown.some((run) => run.name === marked.run) &&
+      undoable(
+        `Marked: ${words(marked.code)} in ${marked.run}, at step ${whole(marked.step)}${marked.layer ? `, ${marked.layer}` : ""}.`,
+        "Clear mark",
+        () => dashboard.set({ marked: null }),
+      ),
+    range &&
+      undoable(`Zoomed to steps ${whole(Math.ceil(range[0]))} to ${whole(Math.floor(range[1]))}.`, "Reset zoom", () =>
+        dashboard.set({ range: null }),
+      ),
+  ];
+}

@@ -1,0 +1,141 @@
+/** The step axis that charts share: one zoom, one cursor, by pointer or by keyboard. */
+
+/** @import { Child } from "./dom.js" */
+/** @import { Card } from "./plot.js" */
+import { fill, h } from "./dom.js";
+import { axis, axisTitle, css } from "./plot.js";
+import { firstFrom, nearest } from "./thin.js";
+
+const KEYS = "Arrow keys move the cursor, plus and minus zoom, and Escape resets the zoom.";
+const tooltip = h("div", { class: "tooltip", role: "status", hidden: true });
+
+/**
+ * @typedef {object} Reader
+ * @property {() => number[]} steps The steps that the cursor can rest on, in order.
+ * @property {(step: number) => Child[]} describe What the tooltip says.
+ * @property {(share: number) => void} [point] Takes the pointer's height in the plot: 0 at the top, 1 at the bottom.
+ * @property {(key: string) => boolean} [press] Takes a key, and tells whether it was used.
+ */
+
+export class StepAxis {
+  margin = { l: 52, r: 12, t: 10, b: 34 };
+  #line = h("div", { class: "cursor", hidden: true });
+  #listening = false;
+
+  /** @param {Card} card @param {Reader} reader */
+  constructor(card, reader) {
+    this.card = card;
+    this.reader = reader;
+    const { frame, dashboard } = card;
+    frame.append(this.#line);
+    frame.tabIndex = 0;
+    frame.setAttribute("role", "group");
+    frame.setAttribute("aria-label", `Chart. ${KEYS}`);
+    frame.addEventListener("pointermove", (event) => this.#point(event));
+    frame.addEventListener("keydown", (event) => this.#press(event));
+    for (const name of ["pointerleave", "blur"]) frame.addEventListener(name, () => this.#leave());
+    dashboard.addEventListener("cursor", () => this.#showCursor());
+  }
+
+  /** @param {object[]} traces @param {{ height: number, shapes: object[] } & Record<string, unknown>} layout */
+  async plot(traces, layout) {
+    const { dashboard, graph } = this.card;
+    const [from, to] = dashboard.range;
+    const { marked } = dashboard.state;
+    const ticks = to - from < 8 ? { dtick: 1 } : { nticks: 7 };
+    const xaxis = axis({ range: [from, to], fixedrange: false, title: axisTitle("Step"), tickformat: ",d", ...ticks });
+    const marks = marked && dashboard.shown.some((run) => run.name === marked.run) ? [marked.step] : [];
+    const shapes = [
+      ...layout.shapes,
+      ...marks.map((step) => upright(step, "marked", { color: css("--accent"), width: 2 })),
+    ];
+    await this.card.plot(traces, { ...layout, xaxis, shapes, margin: this.margin, hovermode: false, dragmode: "zoom" });
+    if (this.#listening) return;
+    this.#listening = true;
+    /** @type {any} */ (graph).on("plotly_relayout", (/** @type {Record<string, any>} */ change) => {
+      if ("xaxis.range[0]" in change || "xaxis.range[1]" in change) {
+        const [first, last] = dashboard.range;
+        this.#zoom(change["xaxis.range[0]"] ?? first, change["xaxis.range[1]"] ?? last);
+      } else if (change["xaxis.autorange"]) {
+        this.card.forget();
+        dashboard.set({ range: null });
+      }
+    });
+  }
+
+  /** @param {number} from @param {number} to */
+  #zoom(from, to) {
+    const missing = Math.max(0, 2 - (to - from)) / 2;
+    this.card.dashboard.set({ range: [from - missing, to + missing] });
+  }
+
+  get #width() {
+    return this.card.frame.clientWidth - this.margin.l - this.margin.r;
+  }
+
+  /** The distance of a step from the frame's left edge. @param {number} step */
+  #offset(step) {
+    const [from, to] = this.card.dashboard.range;
+    return this.margin.l + ((step - from) / (to - from)) * this.#width;
+  }
+
+  #showCursor() {
+    const { cursor, range } = this.card.dashboard;
+    this.#line.hidden = cursor === null || cursor < range[0] || cursor > range[1];
+    if (cursor !== null && this.card.element.isConnected) this.#line.style.left = `${this.#offset(cursor)}px`;
+  }
+
+  /** @param {PointerEvent} event */
+  #point(event) {
+    const box = this.card.frame.getBoundingClientRect();
+    const across = (event.clientX - box.left - this.margin.l) / this.#width;
+    const down = (event.clientY - box.top - this.margin.t) / (box.height - this.margin.t - this.margin.b);
+    const steps = this.reader.steps();
+    if (across < 0 || across > 1 || down < 0 || down > 1 || !steps.length) return this.#leave();
+    const [from, to] = this.card.dashboard.range;
+    this.reader.point?.(down);
+    this.#rest(steps[nearest(steps, from + across * (to - from))], event.clientX, event.clientY);
+  }
+
+  /** @param {KeyboardEvent} event */
+  #press(event) {
+    const { dashboard, frame } = this.card;
+    const steps = this.reader.steps();
+    if (!steps.length || event.ctrlKey || event.metaKey || event.altKey) return;
+    const [from, to] = dashboard.range;
+    const [first, last] = [firstFrom(steps, from), firstFrom(steps, Math.floor(to) + 1) - 1];
+    const cursor = dashboard.cursor ?? steps[nearest(steps, (from + to) / 2)];
+    const place = nearest(steps, cursor);
+    const stride = event.shiftKey ? Math.ceil((last - first) / 20) : 1;
+    const next = { ArrowRight: place + stride, ArrowLeft: place - stride, Home: first, End: last }[event.key];
+    const factor = { "+": 0.5, "=": 0.5, "-": 2 }[event.key];
+    if (factor) this.#zoom(cursor - (cursor - from) * factor, cursor + (to - cursor) * factor);
+    else if (event.key === "Escape") dashboard.set({ range: null });
+    else if (next === undefined && !this.reader.press?.(event.key)) return;
+    event.preventDefault();
+    const step = steps[Math.max(0, Math.min(Math.max(next ?? place, first), last))];
+    const box = frame.getBoundingClientRect();
+    this.#rest(step, box.left + this.#offset(step), Math.max(box.top, 0) + 20);
+  }
+
+  /** Puts the cursor on a step, and the tooltip beside a point of the window. @param {number} step @param {number} x @param {number} y */
+  #rest(step, x, y) {
+    this.card.dashboard.setCursor(step);
+    if (!tooltip.isConnected) document.body.append(tooltip);
+    fill(tooltip, this.reader.describe(step));
+    tooltip.hidden = false;
+    const { offsetWidth: width, offsetHeight: height } = tooltip;
+    tooltip.style.left = `${Math.max(4, x + width + 20 < innerWidth ? x + 16 : x - width - 16)}px`;
+    tooltip.style.top = `${Math.max(4, Math.min(y + 16, innerHeight - height - 4))}px`;
+  }
+
+  #leave() {
+    tooltip.hidden = true;
+    this.card.dashboard.setCursor(null);
+  }
+}
+
+/** A vertical line at a step. @param {number} step @param {string} name @param {object} line */
+export function upright(step, name, line) {
+  return { type: "line", name, x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line };
+}

@@ -1,0 +1,166 @@
+/** @import { Dashboard } from "./dashboard.js" */
+/** @import { Band, Drawn, Line, Spec } from "./line_chart.js" */
+/** @import { Column } from "./types.js" */
+import { counted } from "./format.js";
+import { css } from "./plot.js";
+import { upright } from "./step_axis.js";
+import { thin, visible } from "./thin.js";
+import { drawable, extent, valueAxis } from "./value_axis.js";
+
+/** About the most points in one chart. */
+const POINTS = 16_000;
+/** A line with no more points than this shows each as a dot. */
+const FEW_POINTS = 30;
+
+const STYLES = {
+  solid: { width: 1.8 },
+  dashed: { width: 1.4, dash: "6px,4px" },
+  dotted: { width: 1.6, dash: "2px,3px" },
+  faint: { width: 1 },
+};
+
+/** The traces, axis, key and caveats of a line chart. @param {Dashboard} dashboard @param {Spec} spec @param {Drawn[]} drawn @param {boolean} log */
+export function compose(dashboard, spec, drawn, log) {
+  const { range } = dashboard;
+  const buckets = Math.max(100, Math.min(500, Math.floor(POINTS / 2 / drawn.flatMap((each) => each.lines).length)));
+  /** @type {Map<string, string>} */
+  const key = new Map();
+  const [bands, curves, marks, shapes] = /** @type {object[][]} */ ([[], [], [], []]);
+  /** @type {number[][]} */
+  const spans = [];
+  let [notPositive, anyBroken] = [0, false];
+
+  for (const { run, steps, lines, band } of drawn) {
+    const colour = css(dashboard.colour(run));
+    /** @type {Set<number>} */
+    const broken = new Set();
+    /** @param {Column} values @param {number[]} indices */
+    const inRange = (values, indices) =>
+      indices
+        .filter((index) => steps[index] >= range[0] && steps[index] <= range[1])
+        .map((index) => Number(values[index]));
+    for (const line of lines) {
+      const indices = visible(steps, line.values, range);
+      const kept = thin(indices, line.values, buckets);
+      curves.push(lineTrace(run.name, colour, line, steps, kept, log));
+      key.set(line.label, line.style);
+      const values = inRange(line.values, indices);
+      spans.push(values.filter((value) => drawable(value, log)));
+      if (log) notPositive += values.filter((value) => value <= 0 && value > -Infinity).length;
+      const isBroken = (/** @type {number} */ place) =>
+        place >= 0 && !drawable(Number(line.values[kept[place]]), false);
+      for (const index of kept.filter((_, place) => isBroken(place) && !isBroken(place - 1))) broken.add(steps[index]);
+    }
+    if (band) {
+      const kept = thin(visible(steps, band.high, range), band.high, buckets);
+      bands.push(bandTrace(run.name, colour, band, steps, kept, log));
+      key.set(band.label, "band");
+      for (const edge of [band.low, band.high]) spans.push(inRange(edge, kept).filter((value) => drawable(value, log)));
+    }
+    if (broken.size) marks.push(edgeMarks(run.name, colour, "broken", [...broken]));
+    anyBroken ||= broken.size > 0;
+    if (run.interventions.length) {
+      marks.push(
+        edgeMarks(
+          run.name,
+          colour,
+          "guard",
+          run.interventions.map((each) => each.step),
+        ),
+      );
+    }
+    const phases = run.column("phase");
+    for (const step of run.steps.filter((_, index) => index > 0 && phases[index] !== phases[index - 1])) {
+      shapes.push(upright(step, "phase", { color: colour, width: 1, dash: "4px,4px" }));
+    }
+  }
+  if (anyBroken) key.set("NaN or infinite", "broken");
+  if (drawn.some(({ run }) => run.interventions.length)) key.set("Guard stepped in", "guard");
+  if (shapes.length) key.set("New compile", "phase");
+
+  let [low, high] = extent(spans, log, dashboard.state.ignoreOutliers);
+  if (spec.level) {
+    const { value, label } = spec.level;
+    [low, high] = [Math.min(low, value), Math.max(high, value)];
+    const line = { color: css("--text"), width: 1, dash: "6px,4px" };
+    shapes.push({ type: "line", name: "level", xref: "paper", x0: 0, x1: 1, y0: value, y1: value, line });
+    key.set(label, "dashed");
+  }
+  const { layout: yaxis, shown } = valueAxis([low, high], log);
+  const beyond = spans.flat().some((value) => value < shown[0] || value > shown[1]);
+  return {
+    traces: [...bands, ...curves, ...marks],
+    layout: { yaxis, yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true }, shapes },
+    key,
+    caveats: [
+      ...(beyond ? ["Some values lie beyond the axis; untick “Ignore outliers” to see them."] : []),
+      ...(notPositive ? [`The log scale leaves out ${counted(notPositive, "value")} at or below 0.`] : []),
+    ],
+  };
+}
+
+/** @param {Column} values @param {number[]} indices @param {boolean} log */
+function pick(values, indices, log) {
+  return indices.map((index) => (values[index] !== null && drawable(values[index], log) ? values[index] : null));
+}
+
+/** @param {string} run @param {string} color @param {Line} line @param {number[]} steps @param {number[]} indices @param {boolean} log */
+function lineTrace(run, color, { label, values, style, reference }, steps, indices, log) {
+  const y = pick(values, indices, log);
+  const trace = { type: "scatter", meta: { run, label }, x: indices.map((index) => steps[index]), y };
+  if (style === "points") return { ...trace, mode: "markers", marker: { color, size: y.length > 200 ? 3 : 5 } };
+  if (style === "bounds") return { ...trace, mode: "markers", marker: { color, size: 7, symbol: "triangle-up-open" } };
+  // A value between two gaps has no line to show it.
+  const alone = y.map(
+    (value, place) => value !== null && (y[place - 1] ?? null) === null && (y[place + 1] ?? null) === null,
+  );
+  const dotted = y.length <= FEW_POINTS && !reference && style !== "faint";
+  return {
+    ...trace,
+    mode: dotted || alone.includes(true) ? "lines+markers" : "lines",
+    marker: {
+      color,
+      size: alone.map((each) => (each ? 6 : dotted ? 4 : 0)),
+      opacity: 1,
+      line: { width: 0 },
+      symbol: reference ? "diamond" : "circle",
+    },
+    line: { color, simplify: false, ...STYLES[style] },
+    opacity: style === "faint" ? 0.5 : 1,
+  };
+}
+
+/** @param {string} run @param {string} color @param {Band} band @param {number[]} steps @param {number[]} indices @param {boolean} log */
+function bandTrace(run, color, { label, low, high }, steps, indices, log) {
+  const whole = indices.filter((index) => drawable(Number(high[index]), log) && drawable(low[index] ?? NaN, false));
+  const x = whole.map((index) => steps[index]);
+  // On a log scale, a band that reaches 0 runs off the bottom of the chart.
+  const bottom = whole.map((index) => (log && Number(low[index]) <= 0 ? Number(high[index]) * 1e-12 : low[index]));
+  return {
+    type: "scatter",
+    meta: { run, label },
+    x: [...x, ...x.toReversed()],
+    y: [...pick(high, whole, log), ...bottom.toReversed()],
+    mode: "lines",
+    fill: "toself",
+    fillcolor: `${color}26`,
+    // The outline keeps a band of no width in sight.
+    line: { color: `${color}40`, width: 1 },
+  };
+}
+
+/** Signs along the top edge. @param {string} run @param {string} color @param {"broken" | "guard"} label @param {number[]} x */
+function edgeMarks(run, color, label, x) {
+  const [symbol, height] = label === "broken" ? ["x", 0.97] : ["triangle-down", 1];
+  const marker = { color, symbol, size: 10 };
+  return {
+    type: "scatter",
+    meta: { run, label },
+    mode: "markers",
+    x,
+    y: x.map(() => height),
+    yaxis: "y2",
+    marker,
+    cliponaxis: false,
+  };
+}

@@ -1,0 +1,128 @@
+/**
+ * A number as stored: JSON has no NaN or infinity, so those come as strings.
+ * @typedef {number | "NaN" | "Infinity" | "-Infinity"} Stored
+ */
+
+/**
+ * One value for each record; `null` where it was not measured.
+ * @typedef {(number | null)[]} Column
+ */
+
+/**
+ * @typedef {object} Finding
+ * @property {string} code
+ * @property {string} severity
+ * @property {number} step
+ * @property {string | null} layer
+ * @property {string} message
+ * @property {string} advice
+ */
+
+/**
+ * @typedef {object} Intervention
+ * @property {number} step
+ * @property {string} kind
+ * @property {string} message
+ * @property {Stored} [learning_rate_before]
+ * @property {Stored} [learning_rate_after]
+ */
+
+/**
+ * @typedef {object} Setup
+ * @property {string} optimizer
+ * @property {string} [momentum_form]
+ * @property {Stored} [momentum]
+ * @property {boolean} [adaptive]
+ * @property {number} [batch_size]
+ * @property {boolean} batch_size_estimated
+ * @property {number} [probe_rows]
+ * @property {boolean} probe_partial
+ * @property {string} operator
+ */
+
+/**
+ * A record without its layers, spectrum and surface.
+ * @typedef {object} Head
+ * @property {number} step
+ * @property {string} verdict
+ * @property {Finding[]} findings
+ * @property {Setup} setup
+ * @property {Record<string, string>} notes
+ * @property {Stored} [loss]
+ * @property {Stored} [stability_ratio]
+ */
+
+/**
+ * The records of a run from `start` on.
+ * @typedef {object} Series
+ * @property {string} layout Sent back with the next request, it tells the server what the page holds.
+ * @property {number} start
+ * @property {number} count
+ * @property {Record<string, (Stored | null)[]>} columns
+ * @property {[number, Setup][]} setups Each with the index of its first record.
+ * @property {[number, string][]} verdicts Likewise.
+ * @property {Intervention[]} interventions
+ * @property {[string, string][]} notes
+ * @property {Record<Part, number[]>} parts The indices of the records that have each.
+ * @property {Head | null} latest
+ * @property {Record<string, number>} skipped
+ * @property {number} superseded
+ */
+
+/**
+ * The columns of a heat map from `start` on.
+ * @typedef {object} LayerTable
+ * @property {string} layout
+ * @property {number} have
+ * @property {number} start
+ * @property {number} width Records in a column.
+ * @property {string[] | null} names
+ * @property {[number, number][]} steps The first and last step of each column.
+ * @property {(Stored | null)[][]} values By column, then layer.
+ */
+
+/** @typedef {"spectrum" | "surface"} Part */
+
+/**
+ * @typedef {object} Spectrum
+ * @property {Stored[]} top
+ * @property {Stored[]} top_residuals
+ * @property {Stored[]} bottom
+ * @property {Stored[]} bottom_residuals
+ * @property {Stored} [trace]
+ * @property {Stored} [trace_error]
+ * @property {Stored[]} density_nodes
+ * @property {Stored[]} density_weights
+ * @property {string} [point]
+ * @property {Stored} [condition_number]
+ */
+
+/**
+ * @typedef {object} Surface
+ * @property {Stored[]} xs
+ * @property {Stored[]} ys
+ * @property {Stored[][]} loss
+ * @property {Stored} centre
+ * @property {Stored[]} slopes
+ * @property {Stored[]} eigenvalues
+ */
+
+/** @typedef {{ layout: string, have: number }} Held */
+
+/**
+ * Where the page gets its data: TensorBoard's routes, or the report's own file.
+ * @typedef {object} Source
+ * @property {() => Promise<{ name: string, revision: string }[]>} runs
+ * @property {() => Promise<{ name: string, latest: Head | null }[]>} verdicts
+ * @property {(run: string, held: Held) => Promise<Series>} series
+ * @property {(run: string, measure: string, held: Held) => Promise<LayerTable>} layers
+ * @property {(run: string, part: Part, index: number) => Promise<any>} detail
+ * @property {() => Promise<string>} plotlyUrl
+ */
+
+/**
+ * A view builds its element once, and `update` brings it up to date.
+ * @typedef {{ element: HTMLElement, update: () => Promise<void> }} View
+ */
+
+export {};

@@ -1,0 +1,98 @@
+"""Each run's verdict and open findings, for a terminal or a script."""
+
+from __future__ import annotations
+
+import textwrap
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+from tb_plugin import series
+from tb_plugin.history import History
+from tb_plugin.records import SEVERITIES, Finding
+
+_GAUGES = ("loss", "validation_loss", "learning_rate", "sharpness", "stability_ratio")
+_DIRECTION_CONTROLS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+
+
+def printable(text: str) -> str:
+    """`text` with escapes for the characters that a terminal would obey or could not encode."""
+    return "".join(
+        ascii(each)[1:-1]
+        if unicodedata.category(each) in ("Cc", "Cs", "Zl", "Zp") or each in _DIRECTION_CONTROLS
+        else each
+        for each in text
+    )
+
+
+def rank(severity: str) -> int:
+    """Orders severities. One from a later release counts as a warning."""
+    return SEVERITIES.index(severity if severity in SEVERITIES else "warning")
+
+
+def open_findings(history: History) -> list[Finding]:
+    """The findings of the last record, the gravest first."""
+    findings = history.entries[-1].head.findings if history.entries else ()
+    return sorted(findings, key=lambda finding: -rank(finding.severity))
+
+
+def as_text(runs: Mapping[str, History]) -> str:
+    return "\n\n".join("\n".join(_lines(name, history)) for name, history in runs.items()) or "No records."
+
+
+def as_json(runs: Mapping[str, History]) -> dict[str, Any]:
+    return {"version": 1, "runs": [_facts(name, history) for name, history in runs.items()]}
+
+
+def _facts(name: str, history: History) -> dict[str, Any]:
+    last = series.latest(history) or {}
+    return {
+        "name": name,
+        "verdict": last.get("verdict", "unknown"),
+        "step": last.get("step"),
+        "records": len(history.entries),
+        "skipped": history.faults.total(),
+        "findings": [vars(finding) for finding in open_findings(history)],
+        "interventions": series.interventions(history.entries),
+        **{gauge: last.get(gauge) for gauge in series.GAUGES},
+        "setup": last.get("setup"),
+        "notes": last.get("notes", {}),
+    }
+
+
+def _lines(name: str, history: History) -> list[str]:
+    if history.entries:
+        last = history.entries[-1].head
+        gauges = [f"{each} {value:.4g}" for each in _GAUGES if (value := getattr(last, each)) is not None]
+        lines = [
+            printable(f"{name}: {last.verdict}"),
+            *_paragraph(", ".join([f"step {last.step}", f"records {len(history.entries)}", *gauges]), 2),
+        ]
+        if "record" in last.notes:
+            lines += _paragraph(f"note: {last.notes['record']}", 2)
+    else:
+        lines = [printable(f"{name}: no readable records")]
+    for finding in open_findings(history):
+        place = f" in {finding.layer}" if finding.layer else ""
+        lines.append(printable(f"  {finding.severity}: {finding.code}{place} at step {finding.step}"))
+        lines += [*_paragraph(finding.message, 4), *_paragraph(f"Fix: {finding.advice}", 4)]
+    if actions := series.interventions(history.entries):
+        lines += _paragraph(
+            f"guard actions: {len(actions)}; at step {actions[-1]['step']}: {actions[-1]['message']}", 2
+        )
+    if history.faults.total():
+        reasons = ", ".join(f"{count} {reason.replace('_', ' ')}" for reason, count in (+history.faults).items())
+        lines.append(f"  skipped: {history.faults.total()} ({reasons})")
+    return lines
+
+
+def _paragraph(text: str, indent: int) -> list[str]:
+    margin = " " * indent
+    return textwrap.wrap(
+        printable(text),
+        110,
+        initial_indent=margin,
+        subsequent_indent=margin,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
