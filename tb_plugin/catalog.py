@@ -14,7 +14,7 @@ from tensorboard.data.provider import RunTagFilter
 
 from tb_plugin import files
 from tb_plugin.history import FileHistory, History, Payloads
-from tb_plugin.log_format import HEAD, PLUGIN_NAME, TAGS
+from tb_plugin.log_format import FOLDER, HEAD, PLUGIN_NAME, TAGS
 from tb_plugin.reader import run_name
 
 #: The most records of one run that are asked of the provider.
@@ -34,7 +34,7 @@ class Experiment:
         self._provider = provider
         self._arguments = {"ctx": context, "experiment_id": experiment_id, "plugin_name": PLUGIN_NAME}
 
-    def list(self) -> dict[str, str]:
+    def revisions(self) -> dict[str, str]:
         """For each folder with records, a text that changes when it gets another."""
         listed = self._provider.list_tensors(**self._arguments)
         return {
@@ -98,7 +98,7 @@ class Catalog:
 
     def runs(self, experiment: Experiment) -> dict[str, History]:
         """The histories by run name. They are not updated: the caller does that for those it reads."""
-        listed = experiment.list()
+        listed = experiment.revisions()
         with self._lock:
             kept = {key: each for key, each in self._histories.items() if key[0] != experiment.id or key[1] in listed}
             self._histories = kept
@@ -111,9 +111,15 @@ class Catalog:
                     history.listed(experiment, listed[folder])
             return runs
 
+    def find(self, experiment: Experiment, name: str) -> History | None:
+        """One run's history. A local one that is already known needs no word with the provider."""
+        known = self._histories.get((experiment.id, FOLDER if name == "." else f"{name}/{FOLDER}"))
+        is_plain = isinstance(known, FileHistory) and (experiment.id, name) not in self._histories
+        return known if is_plain else self.runs(experiment).get(name)
+
     def last_records(self, experiment: Experiment) -> dict[str, bytes]:
         """The head of each run's last record. It takes no longer for a long run than for a short one."""
-        names = _names(experiment.list())
+        names = _names(experiment.revisions())
         found = experiment.read(list(names), [HEAD], 1) if names else {}
         return {names[folder]: records[max(records)][HEAD] for folder, records in found.items() if records}
 

@@ -40,6 +40,10 @@ def _exactly(kind: type, value: Any) -> Any:
     return value
 
 
+def _is_dataclass(hint: Any) -> bool:
+    return dataclasses.is_dataclass(hint)
+
+
 def _optional(hint: Any) -> Any:
     """`X` for `X | None`, and `None` for any other hint."""
     if typing.get_origin(hint) not in (types.UnionType, typing.Union):
@@ -70,7 +74,7 @@ def encoder(hint: Any) -> Convert:
     if (inner := _optional(hint)) is not None:
         convert = encoder(inner)
         return lambda value: None if value is None else convert(value)
-    if dataclasses.is_dataclass(hint):
+    if _is_dataclass(hint):
         members = [
             (each.name, each.default, encoder(field_hints(hint)[each.name])) for each in dataclasses.fields(hint)
         ]
@@ -88,17 +92,44 @@ def encoder(hint: Any) -> Convert:
     return simple[hint]
 
 
+def _is_repeated(hint: Any) -> bool:
+    """A run's setup and its findings are mostly the same from one record to the next."""
+    return _is_dataclass(typing.get_args(hint)[0] if typing.get_origin(hint) is tuple else hint)
+
+
+def _remembering(convert: Convert) -> Convert:
+    """`convert`, which gives its last result again for an equal value. That saves both time and memory."""
+    last: tuple[Any, Any] = (object(), None)
+
+    def remembering(value: Any) -> Any:
+        nonlocal last
+        pair = last  # Another thread may replace it.
+        if pair[0] != value:
+            pair = last = (value, convert(value))
+        return pair[1]
+
+    return remembering
+
+
 @functools.cache
 def decoder(hint: Any) -> Convert:
     """The inverse of `encoder(hint)`. It raises `ValueError` or `TypeError` on a value of another shape."""
     if (inner := _optional(hint)) is not None:
         convert = decoder(inner)
         return lambda value: None if value is None else convert(value)
-    if dataclasses.is_dataclass(hint):
-        build: Any = hint
-        members = {name: decoder(each) for name, each in field_hints(hint).items()}
-        return lambda value: build(
-            **{name: members[name](member) for name, member in _exactly(dict, value).items() if name in members}
+    if _is_dataclass(hint):
+        members = {
+            name: _remembering(decoder(each)) if _is_repeated(each) else decoder(each)
+            for name, each in field_hints(hint).items()
+        }
+        floats = frozenset(float_fields(hint))
+        # Most members are finite numbers, which skip the call.
+        return lambda value: hint(
+            **{
+                name: member if type(member) is float and name in floats else members[name](member)
+                for name, member in _exactly(dict, value).items()
+                if name in members
+            }
         )
     if typing.get_origin(hint) is tuple:
         items = _each(hint, decoder)

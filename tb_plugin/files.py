@@ -52,7 +52,7 @@ def create(folder: str, name: str) -> Any:
 
 def open_to_read(path: str) -> IO[bytes]:
     if not is_url(path):
-        return open(path, "rb")
+        return open(path, "rb", buffering=1 << 17)
     with os_errors(path), tf.io.gfile.GFile(path, "rb") as file:
         return io.BytesIO(file.read())
 

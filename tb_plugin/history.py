@@ -123,6 +123,8 @@ def _open_frame(frame: Frame) -> tuple[int, Payloads]:
     if event.WhichOneof("what") is None:
         raise Unreadable("corrupt")
     values = event.summary.value
+    if values and values[0].HasField("simple_value"):
+        return event.step, {}
     return event.step, {
         # A tag of ours that we do not know still marks a record, which then counts as skipped if it has no head.
         _PARTS.get(value.tag, ""): b"".join(value.tensor.string_val)

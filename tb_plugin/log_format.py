@@ -94,7 +94,7 @@ def _seal(data: Any) -> bytes:
 def _decode(payload: bytes, convert: codec.Convert) -> Any:
     text = unseal(payload)
     try:
-        return convert(json.loads(text))
+        return convert(json.loads(text.decode()))
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise Unreadable("corrupt") from error
 

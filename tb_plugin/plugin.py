@@ -105,7 +105,7 @@ class ConvergencePlugin(base_plugin.TBPlugin):
         name = request.args.get("run")
         if name is None:
             raise errors.InvalidArgumentError("expected a `run` parameter")
-        history = self._catalog.runs(self._experiment(request)).get(name)
+        history = self._catalog.find(self._experiment(request), name)
         if history is None:
             raise errors.NotFoundError(f"no run named {name[:200]!r} has convergence records")
         return history

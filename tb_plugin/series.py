@@ -49,7 +49,7 @@ def interventions(entries: list[Entry]) -> list[dict[str, Any]]:
 
 def detail(entry: Entry, part: str) -> dict[str, Any]:
     value = log_format.decode_part(part, entry.load().get(part, b""))
-    return codec.encoder(type(value))(value)
+    return codec.encoder(codec.field_hints(Record)[part])(value)
 
 
 def strict(values: list[Any]) -> list[Any]:

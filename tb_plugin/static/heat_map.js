@@ -45,7 +45,12 @@ export class HeatMap {
         return move !== undefined;
       },
     });
-    this.card.frame.addEventListener("click", () => dashboard.cursor !== null && this.#choose());
+    // Plotly covers the page while a button is down, so no click event arrives.
+    this.card.frame.addEventListener("pointerdown", (down) => {
+      if (dashboard.cursor === null) return;
+      const release = (/** @type {PointerEvent} */ up) => Math.abs(up.clientX - down.clientX) < 4 && this.#choose();
+      document.addEventListener("pointerup", release, { once: true });
+    });
   }
 
   /** @param {number} row */
@@ -70,10 +75,10 @@ export class HeatMap {
     ];
   }
 
-  /** @param {Run} run @param {string} field @param {Table | undefined} table */
-  async update(run, field, table) {
+  /** @param {Run} run @param {string} field @param {Table | undefined} table @param {string} layer The outlined one. */
+  async update(run, field, table, layer) {
     const { card, dashboard } = this;
-    const { layer, layerFilter, marked, ignoreOutliers } = dashboard.state;
+    const { layerFilter, marked, ignoreOutliers } = dashboard.state;
     const log = this.isLog();
     const inputs = [
       run.name,

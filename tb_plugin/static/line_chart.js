@@ -32,7 +32,7 @@ const HEIGHT = 230;
  * @property {{ value: number, label: string }} [level] A horizontal line that holds for every run.
  * @property {(run: Run) => boolean} [applies] The card is hidden when it applies to no run.
  * @property {(run: Run) => number[]} [steps] For lines that are not one value for each record.
- * @property {(run: Run) => string} [whyMissing] For a gap that has no note.
+ * @property {number} [version] For such lines, a number that changes when they do.
  */
 
 /**
@@ -70,7 +70,7 @@ export function lineChart(dashboard, current, chooseRuns = () => dashboard.shown
     card.help.textContent = spec.help;
     const { ignoreOutliers, marked } = dashboard.state;
     const versions = runs.map((run) => [run.name, run.version]);
-    if (!card.needsDrawing([spec.title, versions, log, dashboard.range, ignoreOutliers, marked])) return;
+    if (!card.needsDrawing([spec.title, spec.version, versions, log, dashboard.range, ignoreOutliers, marked])) return;
 
     stops = undefined;
     drawn = runs
@@ -115,8 +115,7 @@ function notesOn(spec, runs, drawn) {
   /** @type {Map<string, Set<string>>} */
   const groups = new Map();
   for (const run of runs) {
-    const explained = spec.fields.some((field) => run.notes.has(field));
-    const reason = (!explained && spec.whyMissing?.(run)) || run.whyMissing(...spec.fields);
+    const reason = run.whyMissing(...spec.fields);
     const notes = drawn.some((each) => each.run === run)
       ? spec.fields.map((field) => run.latest?.notes[field])
       : [drawn.length ? `Not measured. ${reason}` : reason];

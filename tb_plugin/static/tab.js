@@ -32,7 +32,10 @@ const routes = {
   plotlyUrl: async () => "plotly.js",
 };
 
-/** TensorBoard's reload button and theme. Neither hook is documented, so the page works without them. @param {Dashboard} dashboard */
+/**
+ * TensorBoard's reload button, theme and typeface. None of these hooks is documented, so the page works without them.
+ * @param {Dashboard} dashboard
+ */
 function followHost(dashboard) {
   const frame = window.frameElement;
   if (!frame) return;
@@ -41,6 +44,14 @@ function followHost(dashboard) {
   const followTheme = () => dashboard.setDark(host.classList.contains("dark-mode"));
   new MutationObserver(followTheme).observe(host, { attributeFilter: ["class"] });
   followTheme();
+  document.head.append(h("style", {}, fontFaces(frame.ownerDocument)));
+}
+
+/** The host's `@font-face` rules, with URLs that hold inside our frame. @param {Document} host */
+function fontFaces(host) {
+  const rules = [...host.querySelectorAll("style")].flatMap((style) => [...(style.sheet?.cssRules ?? [])]);
+  const faces = rules.map((rule) => rule.cssText).filter((text) => /^@font-face.*Roboto/.test(text));
+  return faces.join("\n").replace(/url\("([^"]+)"\)/g, (_, url) => `url("${new URL(url, host.baseURI)}")`);
 }
 
 export async function render() {

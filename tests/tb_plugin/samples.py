@@ -2,6 +2,12 @@
 
 import dataclasses
 import math
+import struct
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_TENSOR
+from tensorboard.compat.proto.types_pb2 import DT_STRING
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 from tb_plugin.records import Finding, Intervention, LayerRecord, Record, Setup, Spectrum, Surface
 from tb_plugin.writer import RecordWriter
@@ -122,3 +128,31 @@ def diverged():
         )
         for index, loss in enumerate(losses)
     ]
+
+
+def event_file(log_dir):
+    """The latest event file of a run."""
+    return max((log_dir / "convergence").iterdir())
+
+
+def append_payload(log_dir, index, payload):
+    """Appends a record's head as another release, or a faulty one, might write it."""
+    event = Event(wall_time=1.7e9, step=index)
+    value = event.summary.value.add(tag="convergence_log/record")
+    value.metadata.plugin_data.plugin_name, value.metadata.data_class = "convergence", DATA_CLASS_TENSOR
+    value.tensor.dtype = DT_STRING
+    value.tensor.string_val.append(payload)
+    data = event.SerializeToString()
+    length = struct.pack("<Q", len(data))
+    # The checksum of megabytes takes seconds in Python, and our reader does not use it.
+    checksums = (masked_crc32c(length), masked_crc32c(data) if len(data) < 1 << 20 else 0)
+    with event_file(log_dir).open("ab") as file:
+        file.write(length + struct.pack("<I", checksums[0]) + data + struct.pack("<I", checksums[1]))
+
+
+def change_a_digit(log_dir, step):
+    """Damages the record at `step` so that it is still valid JSON."""
+    path = event_file(log_dir)
+    content = path.read_bytes()
+    place = content.index(b'"loss":', content.index(b'{"step":%d,' % step)) + len('"loss":')
+    path.write_bytes(content[:place] + b"7" + content[place + 1 :])

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 90
 
 # TensorBoard as it runs on a machine without TensorFlow, which also starts several seconds sooner.
 _WITHOUT_TENSORFLOW = "import sys; sys.modules['tensorflow'] = None; from tensorboard.main import run_main; run_main()"
@@ -47,32 +47,33 @@ class Server:
 
 
 @contextlib.contextmanager
+def running(command, **options):
+    """A process that ends with the block, and so do its children."""
+    with subprocess.Popen(command, start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
 def tensorboard(logdir, *flags, python=sys.executable, tensorflow=False):
     """Yields a `Server`. `logdir` may be `None` when `flags` name the data."""
     start = ["-m", "tensorboard.main"] if tensorflow else ["-c", _WITHOUT_TENSORFLOW]
     data = [] if logdir is None else [f"--logdir={logdir}"]
-    with tempfile.TemporaryDirectory() as scratch:
-        log = Path(scratch, "output")
-        with log.open("w") as output:
-            process = subprocess.Popen(
-                [python, *start, *data, "--host=127.0.0.1", "--port=0", "--reload_interval=1", *flags],
-                cwd=scratch,
-                env=os.environ | {"TMPDIR": scratch},
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+    command = [python, *start, *data, "--host=127.0.0.1", "--port=0", "--reload_interval=1", *flags]
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        (log := Path(scratch, "output")).open("w") as output,
+        running(command, cwd=scratch, env=os.environ | {"TMPDIR": scratch}, stdout=output, stderr=output) as process,
+    ):
 
         def address():
             assert process.poll() is None, f"TensorBoard stopped:\n{log.read_text()}"
             return re.search(r"at (http://127\.0\.0\.1:\d+\S*/) ", log.read_text())
 
-        try:
-            yield Server(wait_for(address, "TensorBoard's address")[1])
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        yield Server(wait_for(address, "TensorBoard's address")[1])
 
 
 @contextlib.contextmanager

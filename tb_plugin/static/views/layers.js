@@ -1,7 +1,9 @@
 /** @import { Dashboard } from "../dashboard.js" */
 /** @import { Table } from "../heat_map.js" */
-/** @import { View } from "../types.js" */
-import { dropDown, filterBox, h } from "../dom.js";
+/** @import { Spec } from "../line_chart.js" */
+/** @import { Run } from "../run.js" */
+/** @import { Stored, View } from "../types.js" */
+import { dropDown, filterBox, h, matcher } from "../dom.js";
 import { saveCsv } from "../download.js";
 import { HeatMap } from "../heat_map.js";
 import { lineChart } from "../line_chart.js";
@@ -70,66 +72,37 @@ const MEASURES = [
   ],
 ];
 
+/**
+ * A table with the choices that it was fetched for: the reader may make others while it is on its way.
+ * @typedef {{ run?: Run, measure: (typeof MEASURES)[number], table?: Table, layer: string }} Shown
+ */
+
 /** A measure by layer and step, and one layer's curve. @param {Dashboard} dashboard @returns {View} */
 export function layers(dashboard) {
-  const measure = () => MEASURES.find(([field]) => field === dashboard.state.measure) ?? MEASURES[0];
-  /** @type {Table | undefined} */
-  let table;
+  /** @type {Shown} */
+  let shown = { measure: MEASURES[0], layer: "" };
   const runs = dropDown("Run", (run) => dashboard.set({ run }));
-  const measures = dropDown("Measure", (field) => dashboard.set({ measure: field }));
+  const measures = dropDown("Measure", (measure) => dashboard.set({ measure }));
   const filter = filterBox("Filter layers (regex)", dashboard.state.layerFilter, (layerFilter) =>
     dashboard.set({ layerFilter }),
   );
-  const heatMap = new HeatMap(dashboard, () => [`layers ${measure()[0]}`, measure()[2]]);
-  const row = () => table?.names.indexOf(dashboard.state.layer) ?? -1;
+  const heatMap = new HeatMap(dashboard, () => [`layers ${shown.measure[0]}`, shown.measure[2]]);
   const curve = lineChart(
     dashboard,
-    () => {
-      const [field, title, scale] = measure();
-      const values =
-        table?.values.map((cells) => ((cells[row()] ?? null) === null ? null : Number(cells[row()]))) ?? [];
-      return {
-        id: "layer",
-        title: `${title} of ${dashboard.state.layer}`,
-        help: "The row that is outlined above; click another row to see it here.",
-        scale,
-        fields: [field],
-        steps: () => table?.steps.map(([, last]) => last) ?? [],
-        lines: () => [
-          {
-            label: table && table.width > 1 ? `${title} (extreme of ${table.width} records)` : title,
-            values,
-            style: "solid",
-          },
-        ],
-      };
-    },
-    () => (dashboard.chosen && row() >= 0 ? [dashboard.chosen] : []),
+    () => layerCurve(shown),
+    () => (shown.run && shown.table?.names.includes(shown.layer) ? [shown.run] : []),
   );
-  function download() {
-    if (!table) return;
-    const rows = table.steps.map((steps, column) => [
-      ...steps,
-      ...(table?.values[column] ?? []).map((cell) => (cell === null ? null : Number(cell))),
-    ]);
-    saveCsv(`${measure()[0]}.csv`, [["first_step", "last_step", ...table.names], ...rows]);
-  }
-  heatMap.card.actions.prepend(
-    h("button", { class: "link", "aria-label": "Download the heat map as CSV", onclick: download }, "CSV"),
-  );
+  const download = { class: "link", "aria-label": "Download the heat map as CSV", onclick: () => save(shown) };
+  heatMap.card.actions.prepend(h("button", download, "CSV"));
+  const controls = h("div", { class: "controls" }, runs.element, measures.element, filter.element);
 
   return {
-    element: h(
-      "div",
-      { class: "view" },
-      h("div", { class: "controls" }, runs.element, measures.element, filter.element),
-      heatMap.card.element,
-      curve.element,
-    ),
+    element: h("div", { class: "view" }, controls, heatMap.card.element, curve.element),
     async update() {
-      const run = dashboard.chosen;
+      const { chosen: run, state } = dashboard;
       if (!run) return;
-      const [field, title, , help] = measure();
+      const measure = MEASURES.find(([field]) => field === state.measure) ?? MEASURES[0];
+      const [field, title, , help] = measure;
       runs.show(
         dashboard.shown.map(({ name }) => [name, name]),
         run.name,
@@ -138,13 +111,47 @@ export function layers(dashboard) {
         MEASURES.map(([value, text]) => [value, text]),
         field,
       );
-      filter.show(dashboard.state.layerFilter);
-      // Until the new table is here, the old picture keeps its old title.
-      table = dashboard.loaded === "records" ? await run.layers(field) : undefined;
+      filter.show(state.layerFilter);
+      const table = dashboard.loaded === "records" ? await run.layers(field) : undefined;
+      // A finding's layer that has no row is not swapped for another, which would pass for its evidence.
+      const keep =
+        table?.names.includes(state.layer) || (state.marked?.run === run.name && state.marked.layer === state.layer);
+      shown = {
+        run,
+        measure,
+        table,
+        layer: keep ? state.layer : (table?.names.find(matcher(state.layerFilter)) ?? ""),
+      };
       heatMap.card.title.textContent = title;
       heatMap.card.help.textContent = help;
-      await heatMap.update(run, field, table);
+      await heatMap.update(run, field, table, shown.layer);
       await curve.update();
     },
   };
+}
+
+/** @param {Stored | null | undefined} cell */
+const toNumber = (cell) => (cell === null || cell === undefined ? null : Number(cell));
+
+/** @param {Shown} shown @returns {Spec} */
+function layerCurve({ measure: [field, title, scale], table, layer }) {
+  const row = table?.names.indexOf(layer) ?? -1;
+  const label = table && table.width > 1 ? `${title} (extreme of ${table.width} records)` : title;
+  return {
+    id: "layer",
+    title: `${title} of ${layer}`,
+    help: "The row that is outlined above; click another row to see it here.",
+    scale,
+    fields: [field],
+    version: table?.have,
+    steps: () => table?.steps.map(([, last]) => last) ?? [],
+    lines: () => [{ label, values: table?.values.map((cells) => toNumber(cells[row])) ?? [], style: "solid" }],
+  };
+}
+
+/** @param {Shown} shown */
+function save({ measure: [field], table }) {
+  if (!table) return;
+  const rows = table.steps.map((steps, column) => [...steps, ...table.values[column].map(toNumber)]);
+  saveCsv(`${field}.csv`, [["first_step", "last_step", ...table.names], ...rows]);
 }

@@ -8,9 +8,13 @@ import { counted, number, whole, words } from "../format.js";
 import { describe, runLabel, severityRank, verdictBadge, verdictRank } from "../labels.js";
 import { chartGrid } from "../line_chart.js";
 
+/** With more runs than this, healthy ones shrink to a name and a verdict, so the charts stay in sight. */
+const MANY_RUNS = 6;
+
 /** The conclusion first: each run's verdict and open findings, the gravest on top. @param {Dashboard} dashboard @returns {View} */
 export function overview(dashboard) {
   const list = h("div", { class: "verdicts" });
+  const briefs = h("div", { class: "briefs" });
   const charts = chartGrid(dashboard, [loss, stabilityRatio, sharpness, learningRate]);
   const scope = h("p", { class: "help" }, "Verdicts judge the optimization, not overfitting.");
   const card = h(
@@ -18,14 +22,24 @@ export function overview(dashboard) {
     { class: "card", "aria-label": "Verdicts" },
     h("header", {}, h("h3", {}, "Verdicts"), scope),
     list,
+    briefs,
   );
   return {
     element: h("div", { class: "view" }, card, charts.element),
     async update() {
       const runs = dashboard.shown.toSorted((a, b) => gravity(a) - gravity(b));
+      /** @param {Run} run */
+      const isBrief = (run) =>
+        runs.length > MANY_RUNS &&
+        run.latest?.findings.every((each) => each.severity === "info") &&
+        describe(run.latest.verdict).tone === "good";
       fill(
         list,
-        runs.map((run) => summary(dashboard, run)),
+        runs.filter((run) => !isBrief(run)).map((run) => summary(dashboard, run)),
+      );
+      fill(
+        briefs,
+        runs.filter(isBrief).map((run) => brief(dashboard, run)),
       );
       await charts.update();
     },
@@ -43,6 +57,14 @@ function gravity({ latest }) {
 }
 
 /** @param {Dashboard} dashboard @param {Run} run */
+function brief(dashboard, run) {
+  const onclick = () =>
+    dashboard.set({ hidden: dashboard.runs.map(({ name }) => name).filter((name) => name !== run.name) });
+  const attributes = { "data-run": run.name, "data-key": run.name, title: "Show only this run", onclick };
+  return h("button", attributes, runLabel(dashboard, run), verdictBadge(run.latest?.verdict ?? "unknown"));
+}
+
+/** @param {Dashboard} dashboard @param {Run} run */
 function summary(dashboard, run) {
   const { latest } = run;
   if (!latest) {
@@ -54,7 +76,7 @@ function summary(dashboard, run) {
   const remarks = [
     latest.notes.record,
     latest.notes.verdict,
-    run.interventions.length > 0 && `The guard stepped in ${counted(run.interventions.length, "time")}; see Stability.`,
+    run.interventions.length > 0 && `The guard took ${counted(run.interventions.length, "action")}; see Stability.`,
     run.superseded > 0 &&
       `The run restarted from an earlier step, which replaced ${counted(run.superseded, "record")}.`,
     latest.setup.operator === "gauss_newton" && "Curvature is that of the Gauss-Newton matrix, not the Hessian.",

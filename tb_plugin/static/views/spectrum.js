@@ -98,7 +98,7 @@ export function spectrum(dashboard) {
       ),
       h(
         "div",
-        { class: "grid pairs" },
+        { class: "grid" },
         [density, facts, surface, model].map((card) => card.element),
       ),
     ),
@@ -150,7 +150,7 @@ function describe(found) {
   const listed = (values, errors) =>
     values.map((value, place) => withError(value, errors[place])).join("\n") || "Not measured at this step.";
   const undefinedCondition = found.bottom.length
-    ? "Undefined: not every eigenvalue is clearly above 0."
+    ? "Undefined: not every eigenvalue is positive."
     : "Not measured at this step.";
   return [
     [

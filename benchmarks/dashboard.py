@@ -1,0 +1,113 @@
+"""Times the Convergence tab in Chromium against a real TensorBoard, and prints a Markdown table.
+
+    python benchmarks/dashboard.py
+
+The logs are constructed: 20 runs at 50 layers, with 1,000 records each and with ten times as many. The larger one takes
+about 1.5 GB in the temporary folder. Times start once TensorBoard has loaded the log, with nothing in our plugin's or
+the browser's cache, and count from the moment TensorBoard opens the tab's frame.
+"""
+
+import argparse
+import dataclasses
+import os
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from tb_plugin.writer import RecordWriter
+from tests.tb_plugin import samples, serving
+
+RUNS = 20
+LAYERS = tuple(f"block{depth // 5}/dense_{depth}" for depth in range(50))
+SPIKE = 40.0
+
+# Notes, on the frame's own clock, when each thing first reaches the screen.
+WATCH = """
+window.seen = {};
+const note = (name, present) => present && !(name in seen) && (seen[name] = null,
+  requestAnimationFrame(() => setTimeout(() => (seen[name] = performance.now() / 1000))));
+new MutationObserver(() => {
+  note("verdicts", document.querySelectorAll("[data-run] .badge").length === RUNS);
+  note("charts", document.querySelector("#chart-ratio .scatterlayer .trace"));
+  note("all", document.querySelector("main[aria-busy=false]"));
+}).observe(document, { subtree: true, childList: true, attributeFilter: ["aria-busy"] });
+""".replace("RUNS", str(RUNS))
+
+RECEIVED = """performance.getEntriesByType("resource").filter((each) => each.initiatorType === "fetch")
+  .reduce((sum, each) => sum + each.encodedBodySize, 0)"""
+
+
+def build(logdir, count):
+    """Writes one run, with one spike in its loss, and links it under twenty names."""
+    records = samples.healthy(count + 1, LAYERS)
+    records[count // 3] = dataclasses.replace(records[count // 3], loss=SPIKE)
+    samples.write(logdir / "run00", records[:-1])
+    for run in range(1, RUNS):
+        shutil.copytree(logdir / "run00", logdir / f"run{run:02}", copy_function=os.link)
+    return records[-1]
+
+
+def wait_until_loaded(server, last_step):
+    def loaded():
+        verdicts = server.get("verdicts")
+        return len(verdicts) == RUNS and all(each["latest"]["step"] == last_step for each in verdicts)
+
+    serving.wait_for(loaded, "TensorBoard to load the log")
+
+
+def measure(browser, count):
+    with tempfile.TemporaryDirectory() as folder:
+        logdir = Path(folder)
+        next_record = build(logdir, count)
+        with serving.tensorboard(logdir, "--load_fast=true", "--reload_interval=5", tensorflow=True) as server:
+            wait_until_loaded(server, next_record.step - 10)
+            with serving.open_page(browser, "about:blank") as tab:
+                tab.page.add_init_script(WATCH)
+                tab.page.goto(f"{server.url}#convergence")
+                tab.enter_frame("iframe[src*='name=convergence']")
+                tab.frame.wait_for_function("seen.all")
+                figures = tab.frame.evaluate("seen") | {"first": tab.frame.evaluate(RECEIVED) / 1000}
+                figures["spike"] = max(tab.trace("loss", "Loss", "run00")["y"]) == SPIKE
+
+                writer = RecordWriter(logdir / "run00", count)
+                writer.write(next_record)
+                writer.close()
+                tab.frame.evaluate("performance.clearResourceTimings(), frameElement.reload()")
+                assert tab.settle().trace("loss", "Loss", "run00")["x"][-1] == next_record.step
+                figures["refresh"] = tab.frame.evaluate(RECEIVED) / 1000
+
+                start = time.perf_counter()
+                tab.view("Layers")
+                figures["layers"] = time.perf_counter() - start
+                assert not tab.errors, tab.errors
+                return figures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--records", type=int, default=1000, help="records in each run of the smaller log")
+    count = parser.parse_args().records
+    with serving.chromium() as browser:
+        small, large = measure(browser, count), measure(browser, 10 * count)
+    print(f"| {RUNS} runs, {len(LAYERS)} layers | {count:,} records a run | {10 * count:,} | Ratio | Target |")
+    print("|---|---|---|---|---|")
+    for key, title, unit, target in [
+        ("verdicts", "Verdicts on screen", "s", "1 s"),
+        ("charts", "Loss and stability charts", "s", "4 s; ratio at most 10"),
+        ("all", "All four charts of the overview", "s", "ratio at most 10"),
+        ("layers", "Opening a heat map", "s", "ratio at most 10"),
+        ("first", "Data sent at first (compressed)", "kB", "linear"),
+        ("refresh", "Data sent after one new record", "kB", "ratio 1"),
+    ]:
+        cells = " | ".join(f"{figures[key]:,.{2 if unit == 's' else 1}f} {unit}" for figures in (small, large))
+        print(f"| {title} | {cells} | {large[key] / small[key]:.1f} | {target} |")
+    spikes = " | ".join("yes" if figures["spike"] else "no" for figures in (small, large))
+    print(f"| A one-record spike is drawn | {spikes} | | yes |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+import dataclasses
+
+from tb_plugin.page import MAX_DETAILS, NotebookReport
+from tb_plugin.report import main
+from tests.tb_plugin import samples, serving
+
+MARKUP = "<script><img src=x onerror=\"document.title='ran'\"><!-- {0} 実験"
+
+
+def test_the_html_report_draws_every_view_from_one_file(tmp_path, browser):
+    layer = f"</script>{MARKUP}"
+    records = samples.write(tmp_path / "logs" / MARKUP, samples.healthy(600, layers=(layer, "head")))
+    report = tmp_path / "out" / "report.html"
+    assert main([str(tmp_path / "logs"), "--html", str(report)]) == 0
+    with serving.open_page(browser, report.as_uri(), dark=True) as tab:
+        assert tab.settle().text(".verdicts .name") == [MARKUP]
+        assert tab.trace("loss", "Loss", MARKUP)["y"] == [record.loss for record in records]
+        assert tab.frame.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(38, 38, 38)"
+        assert tab.view("Layers").text("#title-layer") == [f"Relative update of {layer}"]
+        assert tab.view("Spectrum").trace("surface", "Loss")["z"] == [list(row) for row in records[590].surface.loss]
+        assert tab.frame.get_by_role("slider").get_attribute("max") == str(MAX_DETAILS - 1)
+        for view in ("Stability", "Learning rates", "Compare"):
+            assert tab.view(view).frame.locator(".scatterlayer .trace").count() >= 2
+        assert (tab.page.title(), tab.frame.locator("img").count(), tab.errors) == ("Convergence", 0, [])
+        assert [url for url in tab.requests if not url.startswith(("data:", "blob:"))] == [report.as_uri()]
+
+
+def test_a_notebook_shows_the_page_in_a_sandbox(tmp_path, browser):
+    records = samples.diverged()
+    records[-1] = dataclasses.replace(records[-1], notes={"record": "\"'></iframe>&amp;"})
+    notebook = tmp_path / "notebook.html"
+    notebook.write_text(
+        f"<meta charset=utf-8>{NotebookReport({'run': records, 'unstarted': []})._repr_html_()}", "utf-8"
+    )
+    with serving.open_page(browser, notebook.as_uri()) as tab:
+        tab.enter_frame()
+        assert tab.settle().text(".verdicts .badge b") == ["Diverging"]
+        assert "\"'></iframe>&amp;" in tab.text(".remark")
+        assert tab.trace("loss", "Loss", "run")["y"] == [2.3, 1.9, 4.0, 3e12, None, None]
+        assert tab.view("Stability").text("#guard td")[:2] == ["25", "Rollback"]
+        assert tab.errors == []
+
+
+def test_outside_a_notebook_the_report_is_text():
+    assert repr(NotebookReport({"run": samples.diverged()})).startswith("run: diverging\n")

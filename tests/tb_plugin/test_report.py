@@ -1,0 +1,91 @@
+import dataclasses
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tb_plugin.records import Finding, Record
+from tb_plugin.report import main
+from tests.tb_plugin import samples
+
+
+@pytest.fixture(autouse=True)
+def file_layer_as_it_was():
+    yield
+    sys.modules.pop("tensorboard.compat.notf", None)
+
+
+@pytest.fixture
+def logdir(tmp_path):
+    samples.write(tmp_path / "good", samples.healthy(8))
+    samples.write(tmp_path / "sweep" / "bad", samples.diverged())
+    return tmp_path
+
+
+def test_the_command_prints_verdicts_and_findings_without_tensorflow(logdir):
+    samples.change_a_digit(logdir / "good", 30)
+    command = [sys.executable, "-X", "importtime", "-m", "tb_plugin.report", logdir]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines() == [
+        "good: stable",
+        "  step 70, records 7, loss 1, learning_rate 0.01, sharpness 7.646, stability_ratio 0.02012",
+        "  skipped: 1 (1 corrupt)",
+        "",
+        "sweep/bad: diverging",
+        "  step 50, records 6, loss nan, learning_rate 0.5, sharpness nan, stability_ratio nan",
+        "  error: learning_rate_too_high at step 30",
+        "    The loss grew from 2.3 to NaN in 50 steps.",
+        "    Fix: Use learning_rate=0.03.",
+        "  warning: dead_units in attention at step 20",
+        "    94% of its units are inactive.",
+        "    Fix: Use activation='gelu'.",
+        "  guard actions: 1; at step 25: The loss jumped; went back to step 20.",
+    ]
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "tb_plugin.reader" in imported
+    assert not imported & {"tensorflow", "keras", "keras_gd7"}
+
+
+def test_json_is_strict(logdir, capsys):
+    assert main([str(logdir), "--json"]) == 0
+    good, bad = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["runs"]
+    assert (good["name"], good["verdict"], good["loss"], good["findings"]) == ("good", "stable", 1.0, [])
+    assert (bad["name"], bad["verdict"], bad["loss"], bad["noise_scale"]) == ("sweep/bad", "diverging", "NaN", None)
+    assert bad["findings"] == [dataclasses.asdict(samples.TOO_HIGH), dataclasses.asdict(samples.DEAD)]
+
+
+@pytest.mark.parametrize(("severity", "statuses"), [("info", [0, 0]), ("warning", [1, 0]), ("error", [1, 1])])
+def test_fail_on_counts_open_findings_of_that_severity_or_graver(tmp_path, severity, statuses):
+    still_open = dataclasses.replace(samples.DEAD, severity=severity)
+    samples.write(tmp_path, [Record(1, findings=(samples.TOO_HIGH,)), Record(2, findings=(still_open,))])
+    assert [main([str(tmp_path), "--fail-on", level]) for level in ("warning", "error")] == statuses
+    assert main([str(tmp_path)]) == 0
+
+
+def test_nothing_to_report_on_is_status_2_with_the_cause(logdir, capsys):
+    (logdir / "empty").mkdir()
+    samples.write(logdir / "later", [])
+    samples.append_payload(logdir / "later", 0, b'{"version":2,}')
+    for arguments, cause in [
+        ([logdir / "absent"], "is not there"),
+        ([samples.event_file(logdir / "good")], "is a file"),
+        ([logdir / "empty"], "no records under"),
+        ([logdir / "later"], "no readable record"),
+        ([logdir / "good", "--html", logdir], "Is a directory"),
+    ]:
+        assert main(list(map(str, arguments))) == 2
+        assert cause in capsys.readouterr().err
+
+
+def test_names_cannot_steer_the_terminal(tmp_path, capsys):
+    finding = Finding("dead_units", "warning", 1, "層\x1b[2J", "a\rb", "c\u202ed\ud800")
+    samples.write(tmp_path / "実験 1\x1b]0;x\x07\nfake: stable", [Record(1, findings=(finding,))])
+    main([str(tmp_path)])
+    assert capsys.readouterr().out.splitlines() == [
+        r"実験 1\x1b]0;x\x07\nfake: stable: unknown",
+        "  step 1, records 1",
+        r"  warning: dead_units in 層\x1b[2J at step 1",
+        r"    a\rb",
+        r"    Fix: c\u202ed\ud800",
+    ]
