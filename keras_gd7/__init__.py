@@ -1,5 +1,37 @@
 """Shows why a Keras network does or does not converge."""
 
-from keras_gd7 import optimizers, schedules
+from keras_gd7 import callbacks, initializers, layers, optimizers, schedules
+from keras_gd7.hessian import Hessian
+from keras_gd7.measure.geometry import Geometry, Slice
+from keras_gd7.measure.step_rules import StepRule, register_step_rule
+from keras_gd7.recalibration import recalibrate
+from keras_gd7.recorder import Recorder
+from keras_gd7.spectral.density import Density
+from keras_gd7.spectral.krylov import NotFiniteError, UnsoundOperatorError
+from keras_gd7.spectral.lanczos import Eigenpairs
+from keras_gd7.spectral.trace import Estimate
+from tb_plugin.reader import read_log
+from tb_plugin.records import Finding, Record
 
-__all__ = ["optimizers", "schedules"]
+__all__ = [
+    "Density",
+    "Eigenpairs",
+    "Estimate",
+    "Finding",
+    "Geometry",
+    "Hessian",
+    "NotFiniteError",
+    "Record",
+    "Recorder",
+    "Slice",
+    "StepRule",
+    "UnsoundOperatorError",
+    "callbacks",
+    "initializers",
+    "layers",
+    "optimizers",
+    "read_log",
+    "recalibrate",
+    "register_step_rule",
+    "schedules",
+]

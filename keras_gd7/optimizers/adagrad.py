@@ -7,6 +7,7 @@ import keras
 from keras import ops
 
 from keras_gd7 import arguments
+from keras_gd7.backend import kernels
 from keras_gd7.optimizers.base import Optimizer
 
 
@@ -32,6 +33,7 @@ class Adagrad(Optimizer):
 
     state_names = ("squares",)
     squares: list[Any]
+    _rests_without_gradient = True
 
     def __init__(self, learning_rate: Any = 0.001, epsilon: float = 1e-8, **kwargs: Any) -> None:
         super().__init__(learning_rate, **kwargs)
@@ -40,6 +42,9 @@ class Adagrad(Optimizer):
     def update_rule(self, gradient: Any, state: Sequence[Any], rate: Any, step: Any) -> tuple[Any, Sequence[Any]]:
         square = state[0] + gradient * gradient
         return -rate * gradient / (ops.sqrt(square) + self.epsilon), [square]
+
+    def _kernel(self, rate: Any, step: Any) -> kernels.Kernel:
+        return kernels.adagrad(rate, self.epsilon)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "epsilon": self.epsilon}

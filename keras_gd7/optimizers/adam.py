@@ -8,6 +8,7 @@ import keras
 from keras import ops
 
 from keras_gd7 import arguments
+from keras_gd7.backend import kernels
 from keras_gd7.optimizers.base import Optimizer
 
 
@@ -59,6 +60,12 @@ class Adam(Optimizer):
         square = self.beta_2 * state[1] + (1 - self.beta_2) * gradient * gradient
         root = ops.sqrt(square * self._correction(self.beta_2, step))
         return -rate * self._correction(self.beta_1, step) * mean / (root + self.epsilon), [mean, square]
+
+    def _kernel(self, rate: Any, step: Any) -> kernels.Kernel:
+        # Both corrections are scalars, so they fold into the rate and ε.
+        root = self._correction(self.beta_2, step) ** 0.5
+        rate = rate * self._correction(self.beta_1, step) / root
+        return kernels.uncorrected_adam(rate, self.beta_1, self.beta_2, self.epsilon / root)
 
     def _correction(self, beta: float, step: Any) -> Any:
         """1/(1 − β^τ), without the cancellation that costs float32 three digits at β = 0.999."""

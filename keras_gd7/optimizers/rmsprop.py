@@ -7,6 +7,7 @@ import keras
 from keras import ops
 
 from keras_gd7 import arguments
+from keras_gd7.backend import kernels
 from keras_gd7.optimizers.base import Optimizer
 
 
@@ -42,6 +43,9 @@ class RMSprop(Optimizer):
     def update_rule(self, gradient: Any, state: Sequence[Any], rate: Any, step: Any) -> tuple[Any, Sequence[Any]]:
         square = self.rho * state[0] + (1 - self.rho) * gradient * gradient
         return -rate * gradient / (ops.sqrt(square) + self.epsilon), [square]
+
+    def _kernel(self, rate: Any, step: Any) -> kernels.Kernel:
+        return kernels.rmsprop(rate, self.rho, self.epsilon)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "rho": self.rho, "epsilon": self.epsilon}

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from keras_gd7 import arguments
+from keras_gd7.backend import kernels
 from keras_gd7.optimizers.base import Optimizer
 
 
@@ -35,12 +36,16 @@ class SGD(Optimizer):
         self.momentum = arguments.fraction("momentum", momentum, "From 1 on, steps never die down: 0.9 is usual.")
         self.nesterov = arguments.flag("nesterov", nesterov)
         self.state_names = ("velocities",) if self.momentum else ()
+        self._rests_without_gradient = not self.momentum
 
     def update_rule(self, gradient: Any, state: Sequence[Any], rate: Any, step: Any) -> tuple[Any, Sequence[Any]]:
         if not state:
             return -rate * gradient, []
         velocity = self.momentum * state[0] - rate * gradient
         return (self.momentum * velocity - rate * gradient if self.nesterov else velocity), [velocity]
+
+    def _kernel(self, rate: Any, step: Any) -> kernels.Kernel:
+        return kernels.momentum(rate, self.momentum, self.nesterov) if self.state_names else kernels.descent(rate)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "momentum": self.momentum, "nesterov": self.nesterov}

@@ -1,0 +1,68 @@
+"""Weight initialization (Bishop and Bishop, section 7.2.5)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_gd7 import arguments
+
+__all__ = ["He"]
+
+
+@keras.saving.register_keras_serializable("keras_gd7")
+class He(keras.initializers.VarianceScaling):  # `EinsumDense` tells its axes only to subclasses of this one.
+    """Weights of deviation `scale`·√(2/M) for a unit with M inputs, which keeps a ReLU layer's signal at its size.
+
+    Keras's `HeNormal` truncates its Gaussian, and the `scale` of its `VarianceScaling` multiplies the variance.
+
+    >>> layer = keras.layers.Dense(64, activation="relu", kernel_initializer=He())
+
+    Args:
+        scale: Multiplies the deviation. Each ReLU layer then multiplies its signal's size by about `scale`.
+        distribution: `"normal"` or `"uniform"`.
+        seed: An integer or a `keras.random.SeedGenerator`.
+        input_axes: The kernel's axes that one unit sums over. By default all but the last, as in dense and
+            convolution kernels; `EinsumDense` sets them itself. Pass `(0, 1)` for `DepthwiseConv2D`.
+        output_axes: The other axes. Only `EinsumDense` has a use for them.
+    """
+
+    def __init__(
+        self,
+        scale: float = 1.0,
+        distribution: str = "normal",
+        seed: Any = None,
+        input_axes: int | Sequence[int] | None = None,
+        output_axes: int | Sequence[int] | None = None,
+    ) -> None:
+        if distribution not in ("normal", "uniform"):
+            raise ValueError(f'`distribution` must be "normal" or "uniform". Received: distribution={distribution!r}.')
+        if input_axes is not None:
+            input_axes = list(arguments.axes("input_axes", input_axes))
+            # `EinsumDense` replaces both lists unless both are set.
+            output_axes = list(arguments.axes("output_axes", () if output_axes is None else output_axes))
+        scale = arguments.positive("scale", scale, "1 keeps the signal's size through ReLU layers.")
+        super().__init__(scale, seed=seed, input_axes=input_axes, output_axes=output_axes)
+        self.distribution = distribution
+
+    def __call__(self, shape: Sequence[int], dtype: Any = None) -> Any:
+        deviation = self.scale * math.sqrt(2 / max(self._inputs_of_a_unit(tuple(shape)), 1))
+        if self.distribution == "normal":
+            return keras.random.normal(shape, stddev=deviation, dtype=dtype, seed=self.seed)
+        limit = math.sqrt(3) * deviation
+        return keras.random.uniform(shape, -limit, limit, dtype=dtype, seed=self.seed)
+
+    def _inputs_of_a_unit(self, shape: tuple[int, ...]) -> int:
+        if self.input_axes is None:
+            return math.prod(shape[:-1] or shape)
+        if not all(-len(shape) <= axis < len(shape) for axis in self.input_axes):
+            raise ValueError(f"`input_axes` must be axes of the kernel. Received: {self.input_axes} for shape {shape}.")
+        return math.prod(shape[axis] for axis in {axis % len(shape) for axis in self.input_axes})
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        del config["mode"]
+        return config

@@ -1,0 +1,54 @@
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_gd7 import arguments
+from keras_gd7.backend import fusion
+from keras_gd7.layers import standardize
+
+
+@keras.saving.register_keras_serializable("keras_gd7")
+class LayerNormalization(keras.layers.LayerNormalization):
+    """γ(a − μ)/√(σ² + δ) + β for each example, over its units (Bishop and Bishop, section 7.4.3).
+
+    It has the arguments, defaults and weights of `keras.layers.LayerNormalization`, and stays accurate far from 0.
+    With the deprecated `rms_scaling=True` it is the stock layer.
+
+    >>> LayerNormalization(epsilon=1e-12)(ops.array([[300001.0, 299999.0]])).numpy().round(6)
+    array([[ 1., -1.]], dtype=float32)
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.epsilon: float = arguments.non_negative("epsilon", self.epsilon, "1e-3 is the default.")
+
+    def build(self, input_shape: Any) -> None:
+        rank, axes = len(input_shape), arguments.axes("axis", self.axis)
+        if not axes or any(not -rank <= axis < rank or input_shape[axis] is None for axis in axes):
+            raise ValueError(
+                f"Layer '{self.name}' needs one or more axes of known size. "
+                f"Received: axis={self.axis} for shape {tuple(input_shape)}."
+            )
+        super().build(input_shape)
+        self._sizes = tuple(input_shape[axis] for axis in self.axis)
+
+    def call(self, inputs: Any, training: bool | None = None) -> Any:
+        if self.rms_scaling:
+            return super().call(inputs)
+        x, axes = ops.cast(inputs, standardize.working_dtype(self)), tuple(self.axis)
+        sizes = dict(zip(axes, self._sizes, strict=True))
+        if any(axis >= len(x.shape) or x.shape[axis] not in (size, None) for axis, size in sizes.items()):
+            raise ValueError(
+                f"Layer '{self.name}' was built for sizes {self._sizes} on axes {axes}. Received shape {x.shape}."
+            )
+        tensors = (x, standardize.along(self.gamma, sizes, x, absent=1.0), standardize.along(self.beta, sizes, x))
+        settings = (axes, self.epsilon)
+        # The formula is the same either way. Only training is fused, so that an exported graph holds plain ops.
+        if training:
+            outputs, _ = fusion.with_gradient(standardize.layer_forward, standardize.layer_backward, tensors, settings)
+        else:
+            outputs, _ = standardize.layer_forward(*tensors, *settings)
+        return ops.cast(outputs, self.compute_dtype)

@@ -1,0 +1,104 @@
+"""The arithmetic of batch and layer normalization, on tensors.
+
+Inputs are centred twice: first on one of their own elements, which is exact for values near it, and then on the
+mean of what is left. So 300000 ± 1 is as accurate as 0 ± 1. γ and β arrive shaped to broadcast.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from keras import ops
+
+Axes = tuple[int, ...]
+
+
+def working_dtype(layer: Any) -> str:
+    """Statistics in half precision overflow, and inputs cast to it lose their differences."""
+    return "float64" if layer.variable_dtype == "float64" else "float32"
+
+
+def along(weight: Any, sizes: Mapping[int, int], x: Any, absent: float = 0.0) -> Any:
+    """A weight with `sizes` on its axes, shaped to broadcast against `x`. For `None` it is filled with `absent`."""
+    shape = [sizes.get(axis, 1) for axis in range(len(x.shape))]
+    return ops.full(shape, absent, x.dtype) if weight is None else ops.reshape(ops.cast(weight, x.dtype), shape)
+
+
+def count(x: Any, axes: Axes) -> Any:
+    """How many values each statistic is taken over."""
+    sizes = ops.shape(x)
+    return ops.cast(math.prod(sizes[axis] for axis in axes), x.dtype)
+
+
+def batch_forward(x: Any, gamma: Any, beta: Any, axes: Axes, epsilon: float) -> Any:
+    centred, statistics = _centre(x, axes)
+    return centred * (gamma * ops.rsqrt(statistics[2] + epsilon)) + beta, statistics
+
+
+def batch_backward(upstream: Any, statistics: Any, x: Any, gamma: Any, beta: Any, axes: Axes, epsilon: float) -> Any:
+    pivot, offset, variance = statistics
+    centred, inverse, share = x - pivot - offset, ops.rsqrt(variance + epsilon), _share(x, axes)
+    of_beta = _sum(upstream, axes)
+    of_gamma = _sum(upstream * centred, axes) * inverse
+    return (upstream - of_beta * share - centred * (of_gamma * inverse * share)) * (gamma * inverse), of_gamma, of_beta
+
+
+def layer_forward(x: Any, gamma: Any, beta: Any, axes: Axes, epsilon: float) -> Any:
+    centred, statistics = _centre(x, axes)
+    return centred * ops.rsqrt(statistics[2] + epsilon) * gamma + beta, statistics
+
+
+def layer_backward(upstream: Any, statistics: Any, x: Any, gamma: Any, beta: Any, axes: Axes, epsilon: float) -> Any:
+    pivot, offset, variance = statistics
+    inverse, share = ops.rsqrt(variance + epsilon), _share(x, axes)
+    standard, scaled = (x - pivot - offset) * inverse, upstream * gamma
+    of_x = (scaled - _sum(scaled, axes) * share - standard * (_sum(scaled * standard, axes) * share)) * inverse
+    others = tuple(axis for axis in range(len(x.shape)) if axis not in axes)
+    return of_x, _sum(upstream * standard, others), _sum(upstream, others)
+
+
+def partial_moments(x: Any, axes: Axes, mask: Any, total: Callable[[Any], Any]) -> tuple[Any, Any, Any, Any]:
+    """Centred `x`, mean, variance and count, over the values that `mask` keeps, with sums passed through `total`.
+
+    No one element is sure to be unmasked, or known to every replica, so the first centre is a rough mean.
+    """
+
+    def kept_sum(values: Any) -> Any:
+        return total(_sum(values if mask is None else ops.where(mask, values, 0), axes))
+
+    if mask is None:
+        kept = total(count(x, axes))
+    else:
+        mask = ops.expand_dims(ops.cast(mask, "bool"), -1)
+        kept = total(_sum(ops.cast(mask, x.dtype), axes) * (x.shape[-1] if len(x.shape) - 1 in axes else 1))
+    share = 1 / ops.maximum(kept, 1)
+    rough = ops.stop_gradient(kept_sum(ops.stop_gradient(x)) * share)
+    shifted = x - rough
+    offset = kept_sum(shifted) * share
+    centred = shifted - offset
+    visible = centred if mask is None else ops.where(mask, centred, 0)
+    return centred, rough + offset, total(_sum(ops.square(visible), axes)) * share, kept
+
+
+def _centre(x: Any, axes: Axes) -> tuple[Any, tuple[Any, Any, Any]]:
+    """`x` less its mean, and `(pivot, offset, variance)`, where the mean is pivot + offset."""
+    first = ops.stop_gradient(x)[tuple(slice(1 if axis in axes else None) for axis in range(len(x.shape)))]
+    # The sum is of one element, or of none where a replica's share of the last batch is empty.
+    pivot, share = _sum(first, axes), _share(x, axes)
+    shifted = x - pivot
+    offset = _sum(shifted, axes) * share
+    centred = shifted - offset
+    return centred, (pivot, offset, _sum(ops.square(centred), axes) * share)
+
+
+def _share(x: Any, axes: Axes) -> Any:
+    sizes = [x.shape[axis] for axis in axes]
+    if all(isinstance(size, int) for size in sizes):
+        return 1 / max(math.prod(sizes), 1)
+    return 1 / ops.maximum(count(x, axes), 1)
+
+
+def _sum(x: Any, axes: Axes) -> Any:
+    return ops.sum(x, axes, keepdims=True) if axes else x
