@@ -7,7 +7,7 @@ import copy
 import math
 import random
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -78,7 +78,7 @@ class Source:
         """Some rows of array data."""
         return self._clean(map_arrays(lambda array: array[rows], self._arrays))
 
-    def read(self, indices: Iterable[int] | None = None) -> Iterator[Batch]:
+    def read(self, indices: Iterable[int] | None = None) -> Generator[Batch, None, None]:
         """A dataset's own batches; of an `indexable` one, those at `indices`."""
         if self._pipeline is not None and self._pipeline.hazard:
             self._warn(self._pipeline.hazard)

@@ -1,0 +1,91 @@
+"""Derivatives, compilation and devices on JAX. `tensorflow.py` has the same names, and documents them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+from jax.experimental import multihost_utils
+
+
+def value_and_gradient(function: Callable[[list], tuple[Any, Any]], values: Sequence) -> tuple[Any, Any, list]:
+    (scalar, extra), gradients = jax.value_and_grad(function, has_aux=True)(list(values))
+    return scalar, extra, gradients
+
+
+def hessian_product(function: Callable[[list], Any], values: Sequence, vectors: Sequence) -> list:
+    return jax.jvp(jax.grad(function), (list(values),), (list(vectors),))[1]
+
+
+def twice_differentiable() -> contextlib.AbstractContextManager:
+    return contextlib.nullcontext()
+
+
+def compile_arithmetic(function: Callable, fuse: bool) -> Callable:
+    return jax.jit(function)
+
+
+class CompiledOnBatches:
+    def __init__(self, function: Callable, model: keras.Model, allow_xla: bool = True) -> None:
+        eager = getattr(model, "compiled", False) and (model.run_eagerly or not model.jit_compile)
+        self._function = function if eager else jax.jit(function)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._function(*arguments)
+
+
+def uses_xla(model: keras.Model) -> bool:
+    return False
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+
+
+def read(variable: keras.Variable) -> Any:
+    # `fit` donates the buffer to its next step.
+    return jnp.copy(variable.value)
+
+
+def full_precision() -> contextlib.AbstractContextManager:
+    return jax.default_matmul_precision("highest")
+
+
+class Devices:
+    """Under a Keras distribution each batch is sharded by row, and JAX computes on it as one."""
+
+    replicas = 1
+
+    def __init__(self, model: keras.Model) -> None:
+        self._distribution = keras.distribution.distribution()
+        self.several_workers = jax.process_count() > 1
+
+    def scope(self) -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext()
+
+    def place(self, batch: Any, index: int) -> Any:
+        return jax.tree.map(self._shard, batch)
+
+    def _shard(self, array: np.ndarray) -> Any:
+        if self._distribution is not None:
+            layout = self._distribution.get_data_layout(array.shape).backend_layout
+            if len(array) % layout.mesh.shape[layout.spec[0]] == 0:
+                return jax.device_put(array, layout)
+        return jnp.asarray(array)
+
+    def map(self, function: Callable[[Any], Any], items: Iterable) -> Iterator:
+        return map(function, items)
+
+    @property
+    def is_chief(self) -> bool:
+        return jax.process_index() == 0
+
+    def chiefs(self, numbers: Sequence[float]) -> list[float]:
+        if not self.several_workers:
+            return list(numbers)
+        return multihost_utils.broadcast_one_to_all(np.asarray(numbers)).tolist()

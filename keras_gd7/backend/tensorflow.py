@@ -1,0 +1,205 @@
+"""Derivatives, compilation and devices on TensorFlow. `jax.py` has the same names."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from unittest import mock
+
+import keras
+import tensorflow as tf
+
+# Tracing swaps attributes of the user's layers for a moment, so one thread traces at a time.
+_TRACING = threading.RLock()
+
+
+def value_and_gradient(function: Callable[[list], tuple[Any, Any]], values: Sequence) -> tuple[Any, Any, list]:
+    """`function` returns a scalar and anything else; this adds the scalar's gradient."""
+    values = list(values)
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(values)
+        scalar, extra = function(values)
+    return scalar, extra, _dense(tape.gradient(scalar, values), values)
+
+
+def hessian_product(function: Callable[[list], Any], values: Sequence, vectors: Sequence) -> list:
+    values = list(values)
+    # Tape over tape, because forward accumulation is slower and fails on recurrent layers.
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(values)
+        gradients = value_and_gradient(lambda inner: (function(inner), None), values)[2]
+    return _dense(tape.gradient(gradients, values, output_gradients=list(vectors)), values)
+
+
+def _dense(gradients: Sequence, values: Sequence) -> list:
+    pairs = zip(gradients, values, strict=True)
+    return [tf.zeros_like(value) if gradient is None else tf.convert_to_tensor(gradient) for gradient, value in pairs]
+
+
+@contextlib.contextmanager
+def twice_differentiable() -> Iterator[None]:
+    """While tracing, gives image resizing the second derivative that TensorFlow lacks."""
+    resize = tf.image.resize
+
+    def resize_linearly(images: Any, *args: Any, **kwargs: Any) -> Any:
+        images = tf.convert_to_tensor(images)
+        if not images.dtype.is_floating:
+            return resize(images, *args, **kwargs)
+        return _linear(lambda pixels: resize(pixels, *args, **kwargs), images)
+
+    with _TRACING, mock.patch.object(tf.image, "resize", resize_linearly):
+        yield
+
+
+def _linear(function: Callable[[Any], Any], inputs: Any) -> Any:
+    """A linear map's derivative is its transpose, and the transpose's derivative is the map."""
+
+    @tf.custom_gradient
+    def forward(value: Any) -> tuple[Any, Callable]:
+        return function(value), backward
+
+    @tf.custom_gradient
+    def backward(upstream: Any) -> tuple[Any, Callable]:
+        origin = tf.zeros_like(inputs)
+        with tf.GradientTape() as tape:
+            tape.watch(origin)
+            image = function(origin)
+        return tape.gradient(image, origin, output_gradients=upstream), forward
+
+    return forward(inputs)
+
+
+def compile_arithmetic(function: Callable, fuse: bool) -> Callable:
+    """For arithmetic on flat vectors. Unfused, one trace serves every length."""
+    return tf.function(function, autograph=False, jit_compile=fuse, reduce_retracing=not fuse)
+
+
+class CompiledOnBatches:
+    """`function(*shared, batch)`, traced once for any number of rows, the way `model` is compiled."""
+
+    def __init__(self, function: Callable, model: keras.Model, allow_xla: bool = True) -> None:
+        self._python = function
+        self._eager = bool(getattr(model, "run_eagerly", False))
+        self._xla = allow_xla and uses_xla(model)
+        self._traces: list[tuple[list[tf.TensorSpec], Any]] = []
+        self._needs_static_shapes = False
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._eager:
+            return self._python(*arguments)
+        flat = [leaf for leaf in tf.nest.flatten(arguments) if leaf is not None]
+        return self._trace_for(arguments)(*flat)
+
+    def _trace_for(self, arguments: tuple) -> Any:
+        batch = [leaf for leaf in tf.nest.flatten(arguments[-1]) if leaf is not None]
+        with _TRACING:
+            for specs, concrete in self._traces:
+                if all(spec.is_compatible_with(leaf) for spec, leaf in zip(specs, batch, strict=True)):
+                    return concrete
+            if not self._needs_static_shapes:
+                specs = [tf.TensorSpec([None, *leaf.shape[1:]], leaf.dtype) for leaf in batch]
+                if self._traces:
+                    pairs = zip(specs, self._traces[-1][0], strict=True)
+                    specs = [new.most_specific_common_supertype([old]) or new for new, old in pairs]
+                # A model may read `x.shape[0]`; a true fault shows again in the static trace below.
+                with contextlib.suppress(Exception):
+                    return self._trace(arguments, specs)
+                self._needs_static_shapes = True
+            return self._trace(arguments, [tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in batch])
+
+    def _trace(self, arguments: tuple, batch_specs: list[tf.TensorSpec]) -> Any:
+        layout = tf.nest.map_structure(lambda leaf: leaf is not None, arguments)
+
+        def on_flat(*tensors: Any) -> Any:
+            given = iter(tensors)
+            return self._python(*tf.nest.map_structure(lambda present: next(given) if present else None, layout))
+
+        shared = [tf.TensorSpec(t.shape, t.dtype) for t in tf.nest.flatten(arguments[:-1]) if t is not None]
+        function = tf.function(on_flat, autograph=False, jit_compile=self._xla)
+        concrete = function.get_concrete_function(*shared, *batch_specs)
+        self._traces.append((batch_specs, concrete))
+        return concrete
+
+
+def uses_xla(model: keras.Model) -> bool:
+    """Whether `model` is compiled with XLA by a choice that a measurement may go back on."""
+    return bool(getattr(model, "compiled", False) and model.jit_compile)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, tf.errors.ResourceExhaustedError | MemoryError)
+
+
+def read(variable: keras.Variable) -> Any:
+    """A value that later updates leave alone. TensorFlow copies it only once the variable is written."""
+    value = variable.value
+    if isinstance(value, tf.distribute.DistributedValues):
+        value = value.values[0]
+    return tf.convert_to_tensor(value)
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Turns TensorFloat-32 off, which rounds a GPU's float32 products to 10 bits."""
+    enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(enabled)
+
+
+class Devices:
+    """The devices of this process that `model` trains on. Batches go to them in turn."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._strategy = model.distribute_strategy
+        #: How many parts a training batch is cut into, each with batch statistics of its own.
+        self.replicas = self._strategy.num_replicas_in_sync
+        self._names: list[str | None] = list(self._strategy.extended.worker_devices) if self.replicas > 1 else [None]
+        self.several_workers = isinstance(self._strategy, tf.distribute.MultiWorkerMirroredStrategy)
+
+    def scope(self) -> contextlib.AbstractContextManager:
+        """Where the model's variables are created."""
+        plain = self.replicas == 1 or tf.distribute.has_strategy()
+        return contextlib.nullcontext() if plain else self._strategy.scope()
+
+    def place(self, batch: Any, index: int) -> Any:
+        with tf.device(self._names[index % len(self._names)]):
+            return tf.nest.map_structure(lambda array: None if array is None else tf.identity(array), batch)
+
+    def map(self, function: Callable[[Any], Any], items: Iterable) -> Iterator:
+        """`function(item)` in order, item i on the device where `place` put batch i."""
+        if len(self._names) == 1 and not tf.distribute.has_strategy():
+            yield from map(function, items)
+            return
+
+        def on_device(name: str | None, item: Any) -> Any:
+            with tf.device(name):
+                return function(item)
+
+        # A new thread is outside any strategy's scope, inside which Keras divides losses by the replica count.
+        with ThreadPoolExecutor(len(self._names)) as pool:
+            remaining = iter(items)
+            while group := list(itertools.islice(remaining, len(self._names))):
+                yield from pool.map(on_device, self._names, group)
+
+    @property
+    def is_chief(self) -> bool:
+        return not self.several_workers or bool(self._strategy.extended.should_checkpoint)
+
+    def chiefs(self, numbers: Sequence[float]) -> list[float]:
+        """The chief's `numbers`, on every worker. All workers must call this at the same point."""
+        if not self.several_workers:
+            return list(numbers)
+        mine = tf.constant(numbers if self.is_chief else [0.0] * len(numbers), tf.float64)
+        first_replica_only = self._strategy.experimental_distribute_values_from_function(
+            lambda context: mine if context.replica_id_in_sync_group % len(self._names) == 0 else tf.zeros_like(mine)
+        )
+        return (
+            self._strategy.reduce("SUM", self._strategy.run(tf.identity, (first_replica_only,)), None).numpy().tolist()
+        )

@@ -1,0 +1,5 @@
+"""Callbacks for `model.fit`."""
+
+from keras_gd7.callbacks.monitor import ConvergenceMonitor
+
+__all__ = ["ConvergenceMonitor"]

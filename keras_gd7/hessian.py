@@ -1,0 +1,274 @@
+"""The curvature of a model's loss, as a matrix that is never formed."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+import scipy.sparse.linalg
+from keras import ops
+from numpy.typing import ArrayLike
+
+from keras_gd7 import arguments
+from keras_gd7.measure import geometry, soundness
+from keras_gd7.measure.data import Source
+from keras_gd7.measure.layout import Weights, named_layers
+from keras_gd7.measure.objective import Objective
+from keras_gd7.measure.program import LossFunction, LossProgram, check_model
+from keras_gd7.measure.spool import fixed_reading
+from keras_gd7.measure.stepping import Stepping
+from keras_gd7.spectral import lanczos
+from keras_gd7.spectral.density import Density, estimate_density
+from keras_gd7.spectral.krylov import NotFiniteError
+from keras_gd7.spectral.trace import Estimate, estimate_trace
+from keras_gd7.spectral.vectors import Operator, Vector, norm, unit
+
+Result = TypeVar("Result")
+_QUIET_SECONDS = 3.0
+
+
+class Hessian:
+    """The Hessian of the mean training loss over all of `data`, at the model's weights at the time of each call.
+
+    Args:
+        model: A compiled model, or any model if `loss_fn` is given.
+        data: What `fit` takes: `x`, `(x, y)`, `(x, y, sample_weight)`, a finite `tf.data.Dataset` or a `PyDataset`.
+        batch_size: The rows in one pass: by default 256, or a dataset's own batches. It changes the result only for
+            batch normalization, which normalizes within a pass, and dropout, whose one fixed mask each pass reuses.
+        loss_fn: `loss_fn(model, x, y, sample_weight)`, a batch's mean loss, in place of the compiled loss.
+        class_weight: As in `fit`.
+        variables: Measures the block of these variables, or of this layer or layer name, instead of all trainable ones.
+        seed: Fixes every random vector, and so every result.
+        memory_limit: The most bytes that a solver may hold in basis vectors.
+        verbose: 0 hides the progress bar that a call shows once it has run for three seconds.
+
+    Raises:
+        ValueError: If the data does not fit the model.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        data: Any,
+        batch_size: int | None = None,
+        loss_fn: LossFunction | None = None,
+        *,
+        class_weight: Mapping[int, float] | None = None,
+        variables: Sequence[keras.Variable] | keras.Layer | str | None = None,
+        seed: int = 0,
+        memory_limit: int = lanczos.MEMORY_LIMIT,
+        verbose: int = 1,
+    ) -> None:
+        check_model(model, loss_fn)
+        batch_size = None if batch_size is None else arguments.count("batch_size", batch_size)
+        self._seed = arguments.count("seed", seed, minimum=0)
+        self._memory_limit = arguments.count("memory_limit", memory_limit)
+        self._verbose = verbose
+        batches = fixed_reading(Source(data, batch_size, class_weight=class_weight))
+        program = LossProgram(model, next(iter(batches)), loss_fn, _variables_of(model, variables))
+        self._layout = program.layout
+        self._objective = Objective(program, batches)
+        self._kind = "hessian"
+        self._optimizer: keras.Optimizer | None = None
+        self._checked = False
+        self._objective.retrying(lambda: self._objective.prepare(self._layout.read()))
+
+    @property
+    def size(self) -> int:
+        """The number of weights measured."""
+        return self._layout.size
+
+    def gauss_newton(self) -> Hessian:
+        """The Gauss-Newton matrix of the same loss, plus the exact Hessian of any penalties."""
+        if self._objective.program.loss_fn is not None:
+            raise ValueError("`loss_fn` hides where the network ends and the loss begins. Compile the loss instead.")
+        other = copy.copy(self)
+        other._kind, other._checked = "gauss_newton", False
+        return other
+
+    def preconditioned(self, optimizer: keras.Optimizer | None = None) -> Hessian:
+        """P^(−1/2)·H·P^(−1/2), for the divisor P that `optimizer`, by default the model's, holds at each call."""
+        other = copy.copy(self)
+        other._optimizer = optimizer or getattr(self._objective.program.model, "optimizer", None)
+        if other._optimizer is None:
+            raise ValueError("The model has no optimizer. Compile it, or pass `optimizer`.")
+        other._scale()
+        return other
+
+    def matvec(self, v: ArrayLike) -> np.ndarray:
+        """H·v, for a flat `v` in the order of `model.trainable_variables`."""
+        vector = self._vector(v)
+        product = np.asarray(self._run(None, lambda operator, *_: operator.apply(vector)))
+        if not np.isfinite(product).all():
+            raise NotFiniteError("a Hessian product is not finite")
+        return product
+
+    def linear_operator(self) -> scipy.sparse.linalg.LinearOperator:
+        """A view for SciPy's solvers."""
+
+        def product(v: np.ndarray) -> np.ndarray:
+            return self.matvec(v.ravel())
+
+        return scipy.sparse.linalg.LinearOperator((self.size,) * 2, product, product, dtype=self._layout.dtype)
+
+    def eigenpairs(
+        self, k: int = 1, which: str = "largest", tol: float = 0.01, *, max_products: int | None = None
+    ) -> lanczos.Eigenpairs:
+        """The `k` algebraically largest or smallest eigenpairs, repeated ones included.
+
+        A pair has converged once its residual is within `tol` times its eigenvalue, or is down to rounding. The
+        solver gives up after `max_products`, by default 200 + 100k.
+        """
+        k, tol = arguments.count("k", k), arguments.fraction("tol", tol)
+        if which not in ("largest", "smallest"):
+            raise ValueError(f'`which` must be "largest" or "smallest". Received: which={which!r}.')
+        limit = None if max_products is None else arguments.count("max_products", max_products, minimum=k)
+        lanczos.basis_size(Operator(self.size, self._layout.dtype, unit), k, self._memory_limit)
+        pairs = self._run(None, lambda operator, _, tick: self._solve(operator, k, which, tol, limit, tick))
+        return dataclasses.replace(pairs, vectors=np.stack([np.asarray(vector) for vector in pairs.vectors]))
+
+    def trace(self, products: int = 100) -> Estimate:
+        """The sum of the eigenvalues. It is exact if `products` reaches `size`."""
+        products = arguments.count("products", products, minimum=4)
+        return self._run(
+            min(products, self.size),
+            lambda operator, _, tick: estimate_trace(
+                operator, products, seed=self._seed, memory_limit=self._memory_limit, on_product=tick
+            ),
+        )
+
+    def density(self, steps: int = 50, probes: int = 6) -> Density:
+        """The distribution of eigenvalues, from `steps` Lanczos steps on each of `probes` random vectors."""
+        steps, probes = arguments.count("steps", steps), arguments.count("probes", probes, minimum=2)
+        return self._run(
+            min(steps, self.size) * probes,
+            lambda operator, _, tick: estimate_density(operator, steps, probes, seed=self._seed, on_product=tick),
+        )
+
+    def layer_shares(self, v: ArrayLike | None = None) -> dict[str, float]:
+        """Each layer's share of the squared norm of `v`, by default the top eigenvector."""
+        vector = unit(self._vector(self.eigenpairs().vectors[0] if v is None else v))
+        return dict(zip(self._layout.layers, self._layout.layer_sums(vector * vector).tolist(), strict=True))
+
+    def geometry(self, stationary_within: float = 1e-5) -> geometry.Geometry:
+        """The kind of point that the weights are at, and the condition number where there is one.
+
+        The point is stationary if ‖g‖ ≤ `stationary_within`·|λ|max·max(1, ‖w‖).
+        """
+        within = arguments.non_negative("stationary_within", stationary_within)
+
+        def work(operator: Operator, weights: Weights, tick: Callable[[], None]) -> geometry.Geometry:
+            ends = [self._solve(operator, 1, which, 0.01, None, tick) for which in ("largest", "smallest")]
+            top, bottom = ((float(end.values[0]), float(end.residuals[0])) for end in ends)
+            gradient, scale = self._objective.loss_and_gradient(weights)[1], self._scale()
+            size = norm(self._layout.flatten(weights.measured))
+            slope = norm(gradient if scale is None else gradient * scale)
+            return geometry.classify(slope, size, top, bottom, operator.rounding, within)
+
+        return self._run(None, work)
+
+    def slice(self, directions: ArrayLike | int = 2, points: int = 15, radius: float | None = None) -> geometry.Slice:
+        """The loss on a line or plane, beside its quadratic model.
+
+        Args:
+            directions: 1 or 2 for that many top eigenvectors, or one or two vectors of your own.
+            points: The grid's points along each direction, at most 1,001.
+            radius: The largest distance from the weights. By default, where the quadratic term equals the loss.
+        """
+        if self._optimizer is not None:
+            raise ValueError("A preconditioned matrix is not the loss's curvature. Call `slice` on the plain Hessian.")
+        points = int(arguments.number("points", points, "from 2 to 1,001", lambda n: 2 <= n <= 1001))
+        radius = None if radius is None else arguments.positive("radius", radius)
+        count = directions if isinstance(directions, int) else len(np.atleast_2d(directions))
+        if count not in (1, 2):
+            raise ValueError(f"A slice has 1 or 2 directions. Received {count}.")
+        rows = self.eigenpairs(count).vectors if isinstance(directions, int) else np.atleast_2d(directions)
+        vectors = [unit(self._vector(row)) for row in rows]
+        return self._run(
+            points**count,
+            lambda operator, weights, tick: geometry.loss_slice(
+                self._objective, weights, operator, vectors, points, radius, tick
+            ),
+        )
+
+    def _solve(
+        self, operator: Operator, k: int, which: str, tol: float, limit: int | None, tick: Callable[[], None]
+    ) -> lanczos.Eigenpairs:
+        return lanczos.extreme_eigenpairs(
+            operator,
+            k,
+            largest=which == "largest",
+            tol=tol,
+            seed=self._seed,
+            max_products=limit,
+            memory_limit=self._memory_limit,
+            on_product=tick,
+        )
+
+    def _scale(self) -> Vector | None:
+        if self._optimizer is None:
+            return None
+        stepping = Stepping(self._optimizer, self._layout)
+        if stepping.rule is None:
+            raise ValueError(f"{type(self._optimizer).__name__} has no step rule. See `register_step_rule`.")
+        if not stepping.ready:
+            raise ValueError("An adaptive optimizer has no preconditioner before its first update. Train a step first.")
+        return stepping.scale()
+
+    def _run(self, target: int | None, work: Callable[[Operator, Weights, Callable[[], None]], Result]) -> Result:
+        weights, scale, program = self._layout.read(), self._scale(), self._objective.program
+
+        def attempt() -> Result:
+            if not self._checked:
+                soundness.check(self._objective, weights, self._kind)
+                self._checked = True
+            operator = self._objective.operator(weights, self._kind)
+            with _progress(target, self._verbose) as tick:
+                return work(operator if scale is None else operator.scaled(scale), weights, tick)
+
+        largest_pass = program.largest_pass
+        result = self._objective.retrying(attempt)
+        if program.largest_pass != largest_pass:
+            warnings.warn(f"keras-gd7: memory ran out, so passes now hold {program.largest_pass} rows.", stacklevel=3)
+        return result
+
+    def _vector(self, v: Any) -> Vector:
+        values = np.asarray(v, self._layout.dtype)
+        if values.shape not in ((self.size,), (self.size, 1)) or not np.isfinite(values).all():
+            raise ValueError(f"Expected a flat vector of {self.size} finite numbers. Received shape {values.shape}.")
+        return ops.convert_to_tensor(values.ravel())
+
+
+def _variables_of(model: keras.Model, variables: Any) -> Sequence[keras.Variable] | None:
+    if isinstance(variables, str):
+        layers = named_layers(model) | {layer.name: layer for layer in model.layers}
+        if variables not in layers:
+            raise ValueError(f"The model has no layer named {variables!r}. Its layers include {list(layers)[:20]}.")
+        variables = layers[variables]
+    return variables.trainable_variables if isinstance(variables, keras.Layer) else variables
+
+
+@contextlib.contextmanager
+def _progress(target: int | None, verbose: int) -> Iterator[Callable[[], None]]:
+    bar = keras.utils.Progbar(target)
+    shown_from = time.monotonic() + _QUIET_SECONDS if verbose else math.inf
+    count, shown = 0, False
+
+    def tick() -> None:
+        nonlocal count, shown
+        count += 1
+        if time.monotonic() >= shown_from:
+            bar.update(count, finalize=False)
+            shown = True
+
+    yield tick
+    if shown:
+        bar.update(count, finalize=True)

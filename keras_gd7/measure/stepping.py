@@ -1,0 +1,88 @@
+"""A step rule laid over the measured variables: effective rates, the preconditioner and the stability limit."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_gd7 import keras_internals
+from keras_gd7.measure import step_rules
+from keras_gd7.measure.layout import Layout
+from keras_gd7.spectral.vectors import Vector
+
+
+class Stepping:
+    """How `optimizer` would move the measured variables now.
+
+    Attributes:
+        rule: `None` for an unknown optimizer.
+        ready: Whether there is a rule and, if it is adaptive, state for it to read.
+        updated: For each measured variable, whether the optimizer holds it.
+    """
+
+    def __init__(self, optimizer: keras.Optimizer, layout: Layout) -> None:
+        optimizer = step_rules.unwrap(optimizer)
+        self._layout = layout
+        self.learning_rate = step_rules.learning_rate(optimizer)
+        self.rule = step_rules.step_rule(optimizer)
+        self.ready = self.rule is not None and (not self.rule.adaptive or self.rule.divisors is not None)
+        held = keras_internals.optimizer_variables(optimizer) if optimizer.built else layout.variables
+        positions = {id(variable): position for position, variable in enumerate(held)}
+        self._positions = [positions.get(id(variable)) for variable in layout.variables]
+        self.updated = [position is not None for position in self._positions]
+        decay = 1 - self.learning_rate * float(optimizer.weight_decay or 0.0) / 2
+        # Decay lowers the threshold. For variables excluded from it, the preconditioner gives that back.
+        self._decay = max(decay, 1e-12)
+        self._relief = [
+            1.0 if decay == 1 or not optimizer.built or keras_internals.decays(optimizer, variable) else self._decay
+            for variable in layout.variables
+        ]
+        self._inverse = None
+        if self.rule is not None and self.rule.divisors is not None:
+            self._inverse = 1 / self._flat(self.rule.divisors, math.inf)
+
+    def _flat(self, slots: Any, missing: float) -> Vector:
+        pairs = zip(self._positions, self._layout.variables, strict=True)
+        return self._layout.flatten(
+            [ops.full(v.shape, missing, v.dtype) if at is None else slots[at] for at, v in pairs]
+        )
+
+    @property
+    def limit(self) -> float | None:
+        """The preconditioned sharpness at which full-batch steps become unstable."""
+        if self.rule is None or not self.ready:
+            return None
+        return self.rule.threshold * self._decay / self.learning_rate if self.learning_rate > 0 else math.inf
+
+    def scale(self) -> Vector | None:
+        """The diagonal D for which D·H·D is the preconditioned Hessian, or `None` where D is the identity."""
+        assert self.rule is not None and self.ready
+        factors = [self.rule.gain * relief * held for relief, held in zip(self._relief, self.updated, strict=True)]
+        if len(set(factors)) > 1:
+            squared = ops.convert_to_tensor(np.repeat(np.array(factors, self._layout.dtype), self._layout.sizes))
+            return ops.sqrt(squared if self._inverse is None else squared * self._inverse)
+        if self._inverse is not None:
+            return ops.sqrt(self._inverse * factors[0])
+        return None if factors[0] == 1 else ops.full((self._layout.size,), math.sqrt(factors[0]), self._layout.dtype)
+
+    def effective_rates(self) -> tuple[float | None, list[float | None]]:
+        """For the model and for each layer. `None` where no gradient has reached an adaptive optimizer."""
+        layers = self._layout.layers.values()
+        if self.rule is None or not self.ready:
+            return None, [None] * len(layers)
+        steady = self.learning_rate * self.rule.amplification
+        if self._inverse is None or self.rule.divisors is None:
+            return steady, [steady if any(self.updated[index] for index in indices) else 0.0 for indices in layers]
+        squares = self._flat(self.rule.squares or [divisor * divisor for divisor in self.rule.divisors], 0.0)
+        weighted, totals = self._layout.layer_sums(squares * self._inverse), self._layout.layer_sums(squares)
+        by_layer = [quotient(steady * part, total) for part, total in zip(weighted, totals, strict=True)]
+        return quotient(steady * weighted.sum(), totals.sum()), by_layer
+
+
+def quotient(numerator: float, denominator: float) -> float | None:
+    defined = denominator > 0 and math.isfinite(denominator) and math.isfinite(numerator)
+    return float(numerator / denominator) if defined else None

@@ -1,0 +1,111 @@
+"""The monitor for a hand-written training loop."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+
+from keras_gd7 import arguments
+from keras_gd7.measure.program import LossFunction
+from keras_gd7.recording.options import Options
+from keras_gd7.recording.recording import Recording
+
+
+class Recorder(Recording):
+    """`ConvergenceMonitor` without `fit`: the same arguments and results.
+
+    Make it before the first update, call `step` after each, and `close` it (or use `with`) for the last record.
+
+    Args:
+        model: The model that the loop trains. If it is not compiled, pass `loss_fn` and `optimizer` too.
+        steps: The number of `step` calls to come, if known. It lets the budget be spread over the whole run.
+        verbose: 0 silences the summary that `close` prints.
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike,
+        data: Any,
+        every: int | None = None,
+        budget: float = 0.05,
+        probe_size: int | None = None,
+        batch_size: int | None = None,
+        loss_fn: LossFunction | None = None,
+        *,
+        model: keras.Model,
+        optimizer: keras.Optimizer | None = None,
+        variables: Sequence[keras.Variable] | None = None,
+        class_weight: Mapping[int, float] | None = None,
+        validation_split: float = 0.0,
+        seed: int = 0,
+        steps: int | None = None,
+        verbose: int = 1,
+    ) -> None:
+        super().__init__(
+            Options(
+                *(log_dir, data, every, budget, probe_size, batch_size, loss_fn),
+                *(class_weight, validation_split, optimizer, variables, seed),
+            )
+        )
+        self._verbose = verbose
+        self._loop = _Loop(None if steps is None else arguments.count("steps", steps))
+        self._prepare(model)
+        if self._optimizer_of(model) is None:
+            raise ValueError("The model has no optimizer. Pass the one that the loop uses as `optimizer`.")
+        self._watch = self._start(model, self._loop)
+        self._closed = False
+
+    def step(self, loss: Any = None) -> None:
+        """Call after each update, outside any compiled function.
+
+        Args:
+            loss: The batch's mean loss. With it, records have a `training_loss`, divergence is recorded at once, and
+                the measured objective is checked against the loop's.
+        """
+        if self._closed:
+            raise ValueError("This recorder is closed. Make a new one with the same `log_dir` to continue the run.")
+        if loss is not None:
+            loss = float(loss)
+            self._loop.total += loss
+            self._loop.count += 1
+        self._watch.advance(1, loss)
+
+    def close(self) -> None:
+        """Takes the last record."""
+        if not self._closed:
+            self._closed = True
+            self._watch.finish()
+            if self._verbose:
+                self._summarize()
+
+    def __enter__(self) -> Recorder:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class _Loop:
+    trusted = True
+    steps_per_epoch: int | None = None
+
+    def __init__(self, planned_batches: int | None) -> None:
+        self.planned_batches = planned_batches
+        self.total, self.count = 0.0, 0
+
+    def synchronize(self) -> None:
+        pass
+
+    def first_loss(self) -> float | None:
+        return self.total / self.count if self.count else None
+
+    def take_training_loss(self) -> float | None:
+        mean = self.first_loss()
+        self.total, self.count = 0.0, 0
+        return mean
+
+    def take_validation_loss(self) -> float | None:
+        return None

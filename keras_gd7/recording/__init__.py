@@ -1,0 +1,1 @@
+"""A run's state: when to measure, and where the results go."""

@@ -1,0 +1,117 @@
+"""Arithmetic on flat vectors that stay on the backend's device. Only scalars reach the host."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_gd7 import backend
+
+Vector = Any
+
+# Above this length, one fused pass over memory repays XLA's compilation.
+_FUSE_ABOVE = 200_000
+# Vectors are handled in groups of these sizes, so that three compiled functions serve a basis of any size.
+_GROUPS = (12, 3, 1)
+
+
+@dataclass(frozen=True)
+class Operator:
+    """A symmetric linear map, known by its product with a vector."""
+
+    size: int
+    dtype: str
+    apply: Callable[[Vector], Vector]
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    @property
+    def rounding(self) -> float:
+        """The error of an eigenvalue that rounding alone explains, as a share of the operator's norm."""
+        return 100 * float(np.finfo(self.dtype).eps)
+
+    def scaled(self, diagonal: Vector) -> Operator:
+        """D·A·D."""
+        return Operator(self.size, self.dtype, lambda vector: diagonal * self.apply(diagonal * vector))
+
+    def random(self, rng: np.random.Generator) -> Vector:
+        """A unit vector. NumPy draws it, so a seed means the same on every backend and device."""
+        return unit(ops.convert_to_tensor(rng.random(self.size, np.float32) - np.float32(0.5), self.dtype))
+
+    def random_signs(self, rng: np.random.Generator) -> Vector:
+        return ops.convert_to_tensor((2 * rng.integers(0, 2, self.size, np.int8) - 1).astype(self.dtype))
+
+
+def dot(left: Vector, right: Vector) -> float:
+    return float(ops.sum(left * right))
+
+
+def norm(vector: Vector) -> float:
+    squared = dot(vector, vector)
+    if 1e-30 < squared < math.inf:
+        return math.sqrt(squared)
+    # The squares left float32's range, though the entries may not have.
+    largest = float(ops.max(ops.abs(vector)))
+    if not 1e-36 < largest < math.inf:
+        return largest
+    scaled = vector / largest
+    return largest * math.sqrt(dot(scaled, scaled))
+
+
+def unit(vector: Vector) -> Vector:
+    """`vector` at length 1, or unchanged if it is zero."""
+    length = norm(vector)
+    return vector / length if length > 1e-36 else vector
+
+
+def project_out(basis: Sequence[Vector], vector: Vector) -> tuple[Vector, np.ndarray]:
+    """`vector` less its parts along an orthonormal basis, and those parts' coefficients."""
+    coefficients = []
+    for group in _groups(len(basis)):
+        vector, found = _compiled(_project_out, vector, len(basis[group]))(vector, *basis[group])
+        coefficients.append(found)
+    return vector, np.concatenate([np.zeros(0), *map(np.asarray, coefficients)])
+
+
+def combine(basis: Sequence[Vector], coefficients: np.ndarray) -> Vector:
+    total = ops.zeros_like(basis[0])
+    for group in _groups(len(basis)):
+        weights = ops.convert_to_tensor(np.ascontiguousarray(coefficients[group]), total.dtype)
+        total = _compiled(_add_multiples, total, len(basis[group]))(total, weights, *basis[group])
+    return total
+
+
+def _project_out(vector: Vector, *basis: Vector) -> tuple[Vector, Vector]:
+    coefficients = ops.stack([ops.sum(vector * direction) for direction in basis])
+    return _add_multiples(vector, -coefficients, *basis), coefficients
+
+
+def _add_multiples(total: Vector, coefficients: Vector, *basis: Vector) -> Vector:
+    for index, direction in enumerate(basis):
+        total = total + coefficients[index] * direction
+    return total
+
+
+def _groups(count: int) -> Iterator[slice]:
+    start = 0
+    for size in _GROUPS:
+        while count - start >= size:
+            yield slice(start, start + size)
+            start += size
+
+
+def _compiled(function: Callable, vector: Vector, count: int) -> Callable:
+    return _compile(function, count, str(vector.dtype), vector.shape[0] > _FUSE_ABOVE)
+
+
+@functools.cache
+def _compile(function: Callable, count: int, dtype: str, fuse: bool) -> Callable:
+    return backend.current().compile_arithmetic(function, fuse)
