@@ -120,7 +120,8 @@ def _open_frame(frame: Frame) -> tuple[int, Payloads]:
         event = Event.FromString(frame.data)
     except (DecodeError, UnicodeDecodeError) as error:
         raise Unreadable("corrupt") from error
-    if event.WhichOneof("what") is None:
+    kind = event.WhichOneof("what")
+    if kind is None or (kind != "summary" and TAGS[HEAD].encode() in frame.data):
         raise Unreadable("corrupt")
     values = event.summary.value
     if values and values[0].HasField("simple_value"):

@@ -32,7 +32,7 @@ def series(history: History, start: int = 0) -> dict[str, Any]:
         "setups": [[index, codec.encoder(Setup)(setup)] for index, setup in _changes(history, start, "setup")],
         "verdicts": _changes(history, start, "verdict"),
         "interventions": interventions(entries),
-        "notes": list({name: note for head in heads for name, note in head.notes.items()}.items()),
+        "notes": _changes(history, start, "notes"),
         "parts": {
             part: [index for index, entry in enumerate(entries, start) if part in entry.parts]
             for part in ("spectrum", "surface")

@@ -59,7 +59,7 @@ export function lineChart(dashboard, current, chooseRuns = () => dashboard.shown
   let stops;
   const stepAxis = new StepAxis(card, {
     steps: () => (stops ??= [...new Set(drawn.flatMap((each) => each.stops))].sort((a, b) => a - b)),
-    describe: (step) => readings(dashboard, drawn, step),
+    describe: (step) => readings(dashboard, drawn, step, current().steps ? [] : current().fields),
   });
 
   async function update() {
@@ -117,7 +117,7 @@ function notesOn(spec, runs, drawn) {
   for (const run of runs) {
     const reason = run.whyMissing(...spec.fields);
     const notes = drawn.some((each) => each.run === run)
-      ? spec.fields.map((field) => run.latest?.notes[field])
+      ? spec.fields.flatMap((field) => run.caveats(field))
       : [drawn.length ? `Not measured. ${reason}` : reason];
     for (const note of notes) if (note) groups.set(note, (groups.get(note) ?? new Set()).add(run.name));
   }

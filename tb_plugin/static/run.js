@@ -1,4 +1,19 @@
 /** @import { Column, Head, Intervention, LayerTable, Part, Series, Setup, Source } from "./types.js" */
+import { whole } from "./format.js";
+
+const MAX_CAVEATS = 3;
+
+/** The measurement that yields a field, whose note then explains that field's absence too. */
+const COMES_WITH = new Map([
+  ["stability_ratio", "sharpness"],
+  ["preconditioned_sharpness", "sharpness"],
+  ["curvature_share", "sharpness"],
+  ["spectrum", "sharpness"],
+  ["surface", "spectrum"],
+  ["batch_sharpness", "minibatch"],
+  ["noise_scale", "minibatch"],
+  ["relative_update", "realised_learning_rate"],
+]);
 
 /** One run's records, as far as they have arrived. */
 export class Run {
@@ -18,6 +33,8 @@ export class Run {
   verdicts = [];
   /** @type {Intervention[]} */
   interventions = [];
+  /** @type {[number, Record<string, string>][]} */
+  noteChanges = [];
   /** The last note on each field. @type {Map<string, string>} */
   notes = new Map();
   /** @type {Record<Part, number[]>} */
@@ -81,7 +98,7 @@ export class Run {
   /** @param {Series} series */
   #append(series) {
     if (series.start === 0) {
-      [this.setups, this.verdicts, this.interventions] = [[], [], []];
+      [this.setups, this.verdicts, this.noteChanges, this.interventions] = [[], [], [], []];
       this.parts = { spectrum: [], surface: [] };
       for (const each of [this.columns, this.notes, this.#details]) each.clear();
     }
@@ -99,7 +116,8 @@ export class Run {
     this.interventions = this.interventions.concat(series.interventions);
     this.parts.spectrum = this.parts.spectrum.concat(series.parts.spectrum);
     this.parts.surface = this.parts.surface.concat(series.parts.surface);
-    for (const [field, note] of series.notes) this.notes.set(field, note);
+    this.noteChanges = this.noteChanges.concat(series.notes);
+    for (const [field, note] of series.notes.flatMap(([, notes]) => Object.entries(notes))) this.notes.set(field, note);
     const { layout, count, latest, skipped, superseded } = series;
     Object.assign(this, { layout, count, latest, skipped, superseded });
     this.version++;
@@ -129,9 +147,38 @@ export class Run {
     return this.#details.get(key);
   }
 
+  /** The notes of one record. @param {number} index */
+  notesAt(index) {
+    return this.noteChanges.findLast(([first]) => first <= index)?.[1] ?? {};
+  }
+
+  /**
+   * The caveats on a field's measured values, each with the steps that it concerns, and the last record's note.
+   * @param {string} field
+   */
+  caveats(field) {
+    if (!this.notes.has(field)) return [];
+    const values = this.column(field);
+    /** @type {Map<string, number[]>} */
+    const found = new Map();
+    for (const [index, { [field]: note }] of this.spread(this.noteChanges).entries()) {
+      if (!note || (values[index] ?? null) === null) continue;
+      if (!found.has(note)) found.set(note, []);
+      found.get(note)?.push(this.steps[index]);
+    }
+    const measured = values.filter((value) => value !== null).length;
+    const caveats = [...found].slice(-MAX_CAVEATS).map(([note, steps]) => {
+      if (steps.length === measured) return note;
+      return `${steps.length > 1 ? `In ${whole(steps.length)} records` : `At step ${whole(steps[0])}`}: ${note}`;
+    });
+    const last = this.latest?.notes[field];
+    return last && !found.has(last) ? [...caveats, last] : caveats;
+  }
+
   /** Why a field has no value. @param {...string} fields */
   whyMissing(...fields) {
-    const note = [...fields, "record"].map((field) => this.notes.get(field)).find(Boolean);
-    return note ?? "No record of this run has it yet.";
+    const causes = [...fields, ...fields.flatMap((field) => COMES_WITH.get(field) ?? []), "record"];
+    const note = causes.map((field) => this.notes.get(field)).find(Boolean);
+    return note?.replace(/^Not measured: /, "") ?? "No record of this run has it yet.";
   }
 }

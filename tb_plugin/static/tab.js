@@ -47,11 +47,14 @@ function followHost(dashboard) {
   document.head.append(h("style", {}, fontFaces(frame.ownerDocument)));
 }
 
-/** The host's `@font-face` rules, with URLs that hold inside our frame. @param {Document} host */
+/** The host's `@font-face` rules. Their URLs start at the root, so under `--path_prefix` they lead nowhere. @param {Document} host */
 function fontFaces(host) {
+  if (host.location.pathname !== "/") return "";
   const rules = [...host.querySelectorAll("style")].flatMap((style) => [...(style.sheet?.cssRules ?? [])]);
-  const faces = rules.map((rule) => rule.cssText).filter((text) => /^@font-face.*Roboto/.test(text));
-  return faces.join("\n").replace(/url\("([^"]+)"\)/g, (_, url) => `url("${new URL(url, host.baseURI)}")`);
+  return rules
+    .map((rule) => rule.cssText)
+    .filter((text) => /^@font-face.*Roboto/.test(text))
+    .join("\n");
 }
 
 export async function render() {

@@ -62,7 +62,7 @@
  * @property {[number, Setup][]} setups Each with the index of its first record.
  * @property {[number, string][]} verdicts Likewise.
  * @property {Intervention[]} interventions
- * @property {[string, string][]} notes
+ * @property {[number, Record<string, string>][]} notes Likewise.
  * @property {Record<Part, number[]>} parts The indices of the records that have each.
  * @property {Head | null} latest
  * @property {Record<string, number>} skipped

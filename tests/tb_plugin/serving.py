@@ -103,7 +103,7 @@ class Tab:
         page.on("request", lambda request: self.requests.append(request.url))
 
     def enter_frame(self, selector="iframe"):
-        self.frame = self.page.wait_for_selector(selector).content_frame()
+        self.frame = self.frame.wait_for_selector(selector).content_frame()
 
     def settle(self):
         """Waits until everything that has arrived is drawn."""
@@ -131,6 +131,10 @@ class Tab:
         traces = self.plotted(chart, "graph.data")
         (found,) = (each for each in traces if each.get("meta") == {"label": label} | ({"run": run} if run else {}))
         return found
+
+    def rows(self):
+        """The labels of the heat map's rows."""
+        return self.frame.locator("#chart-heat-map .ytick text").all_text_contents()
 
     def text(self, selector):
         return self.frame.locator(selector).all_inner_texts()
