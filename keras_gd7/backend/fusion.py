@@ -1,4 +1,4 @@
-"""Makes a layer's training step fast inside a plain TensorFlow graph, and keeps it differentiable to any order."""
+"""Makes a layer fast inside a plain TensorFlow graph, and keeps it differentiable to any order."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import tensorflow as tf
 # Compiling takes about 0.4 s a shape. Below this many elements the saving a step does not repay it.
 _WORTH_COMPILING = 2**18
 _LARGEST_LIKELY_BATCH = 256
+_WIDE_ROW = 2**11
 
 
 def with_gradient(forward: Callable[..., Any], backward: Callable[..., Any], inputs: tuple, settings: tuple) -> Any:
@@ -22,7 +23,7 @@ def with_gradient(forward: Callable[..., Any], backward: Callable[..., Any], inp
     `backward(upstream, statistics, *inputs, *settings)` gives the gradients of the inputs. It is only a short cut
     for the first derivative: higher ones come from differentiating `forward`.
     """
-    if keras.backend.backend() != "tensorflow" or tf.executing_eagerly() or _under_xla():
+    if keras.backend.backend() != "tensorflow" or tf.executing_eagerly():
         return forward(*inputs, *settings)
 
     @tf.custom_gradient
@@ -32,24 +33,34 @@ def with_gradient(forward: Callable[..., Any], backward: Callable[..., Any], inp
         @tf.custom_gradient
         def first(upstream: Any, *inputs: Any) -> Any:
             def second(*directions: Any) -> Any:
-                with tf.GradientTape() as outer:
-                    outer.watch([upstream, *inputs])
-                    with tf.GradientTape() as inner:
-                        inner.watch(inputs)
-                        again, _ = forward(*inputs, *settings)
-                    gradients = inner.gradient(again, list(inputs), upstream)
-                # Inside a loop's body, a gradient that nothing uses has no direction.
-                along = [tf.zeros_like(g) if d is None else d for g, d in zip(gradients, directions, strict=True)]
-                return outer.gradient(gradients, [upstream, *inputs], along, unconnected_gradients="zero")
+                return _second_derivative(lambda *at: forward(*at, *settings)[0], upstream, inputs, directions)
 
             return _run(backward, (upstream, statistics, *inputs), settings), second
 
         def gradient(upstream: Any, *_: Any) -> Any:
-            return first(tf.ensure_shape(tf.convert_to_tensor(upstream), output.shape), *inputs)
+            upstream = tf.ensure_shape(tf.convert_to_tensor(upstream), output.shape)
+            # In a loop or a nested function, the second derivative's graph can reach this graph's tensors only.
+            return first(upstream, *map(tf.identity, inputs))
 
         return (output, statistics), gradient
 
     return call(*inputs)
+
+
+def standardize_with(x: Any, mean: Any, variance: Any, gamma: Any, beta: Any, epsilon: float) -> Any:
+    """γ(x − mean)/√(variance + ε) + β, for statistics shaped to broadcast. The mean comes off first, which is exact."""
+    on_cpu_graph = keras.backend.backend() == "tensorflow" and not tf.executing_eagerly() and _ours_to_fuse()
+    if on_cpu_graph and x.dtype == "float32" and mean.shape[-1] > 1 and (x.shape[1:].num_elements() or 0) >= _WIDE_ROW:
+        # One pass for three, in a standard op that needs no compiler.
+        vectors = {"mean": mean, "variance": variance, "scale": gamma, "offset": beta}
+        y = tf.raw_ops.FusedBatchNormV3(
+            x=x if x.shape.rank == 4 else tf.reshape(x, (-1, 1, 1, mean.shape[-1])),
+            epsilon=epsilon,
+            is_training=False,
+            **{name: tf.reshape(vector, (-1,)) for name, vector in vectors.items()},
+        )[0]
+        return y if x.shape.rank == 4 else tf.reshape(y, (-1, *x.shape[1:]))
+    return (x - mean) * (gamma * keras.ops.rsqrt(variance + epsilon)) + beta
 
 
 def outside_tracing() -> AbstractContextManager:
@@ -61,8 +72,22 @@ def outside_tracing() -> AbstractContextManager:
     return tf.init_scope() if keras.backend.backend() == "tensorflow" else contextlib.nullcontext()
 
 
-def _under_xla() -> bool:
-    return tf.__internal__.get_enclosing_xla_context() is not None
+def _second_derivative(function: Callable[..., Any], upstream: Any, inputs: tuple, directions: tuple) -> Any:
+    # In a loop these belong to another graph, and a tape cannot watch them until they are copied into this one.
+    upstream, *at = (tf.identity(tensor) for tensor in (upstream, *inputs))
+    with tf.GradientTape() as outer:
+        outer.watch([upstream, *at])
+        with tf.GradientTape() as inner:
+            inner.watch(at)
+            output = function(*at)
+        gradients = inner.gradient(output, at, upstream)
+    along = [tf.zeros_like(g) if d is None else d for g, d in zip(gradients, directions, strict=True)]
+    return outer.gradient(gradients, [upstream, *at], along, unconnected_gradients="zero")
+
+
+def _ours_to_fuse() -> bool:
+    """Under XLA everything is fused already, and on a GPU whether to use it is Keras's choice."""
+    return tf.__internal__.get_enclosing_xla_context() is None and not tf.config.get_visible_devices("GPU")
 
 
 def _run(function: Callable[..., Any], tensors: tuple, settings: tuple) -> Any:
@@ -77,8 +102,8 @@ def _run(function: Callable[..., Any], tensors: tuple, settings: tuple) -> Any:
         specs = tf.nest.map_structure(lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), tensors)
         return _compile(function, specs, settings)(*tensors)
 
-    # XLA compiles anew for each shape, so never for a length that varies. On a GPU it is Keras's choice to make.
-    if not row_size or tf.config.get_visible_devices("GPU"):
+    # XLA compiles anew for each shape, so never for a length that varies.
+    if not row_size or not _ours_to_fuse():
         return plain()
     if row_size * (_LARGEST_LIKELY_BATCH if rows is None else rows) < _WORTH_COMPILING:
         return plain()

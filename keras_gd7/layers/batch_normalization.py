@@ -56,7 +56,7 @@ class BatchNormalization(WithBookkeeping, keras.layers.BatchNormalization):
             outputs = self._train(x, gamma, beta, tuple(axis for axis in range(rank) if axis not in units), mask)
         else:
             mean, variance = (standardize.along(s, units, x) for s in (self.moving_mean, self.moving_variance))
-            outputs = (x - mean) * (gamma * ops.rsqrt(variance + self.epsilon)) + beta
+            outputs = fusion.standardize_with(x, mean, variance, gamma, beta, self.epsilon)
         return ops.cast(outputs, self.compute_dtype)
 
     def _train(self, x: Any, gamma: Any, beta: Any, axes: standardize.Axes, mask: Any) -> Any:
