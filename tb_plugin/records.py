@@ -137,6 +137,82 @@ class Surface(_Value):
 
 
 @dataclass(frozen=True, eq=False)
+class InputScale(_Value):
+    """The largest feature that reaches trainable weights, as `layer` receives it."""
+
+    layer: str
+    column: str
+    mean: float
+    deviation: float
+    #: The median standard deviation of the features beside it.
+    typical_deviation: float
+    #: Whether a normalization layer comes next, which undoes a scale that all features share.
+    normalized_after: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class TargetScale(_Value):
+    """Regression targets, beside the output of `layer` when training began."""
+
+    layer: str | None
+    mean: float
+    deviation: float
+    #: The distance from the outputs' mean to the targets' mean.
+    offset: float
+    output_deviation: float
+    #: The share of targets that the output's activation cannot produce.
+    out_of_range: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class DataFacts(_Value):
+    """What one look at the training data showed."""
+
+    rows_read: int = 0
+    #: Where the first NaN or infinity is, unless the model copes with it, and how many of the rows read have one.
+    non_finite: str | None = None
+    non_finite_rows: int = 0
+    #: The share of the targets' variance that lies between batches: 0 if shuffled, 1 if sorted.
+    sortedness: float | None = None
+    #: The probe's loss under the best prediction that ignores the inputs. Known for the common losses.
+    chance_loss: float | None = None
+    inputs: InputScale | None = None
+    targets: TargetScale | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Signal(_Value):
+    """The way from the inputs to the loss."""
+
+    #: The number of layers with a trainable kernel, and the first and last of them to be called.
+    depth: int = 0
+    first_layer: str | None = None
+    last_layer: str | None = None
+    #: How much the input of each of those two varies from row to row.
+    first_spread: float | None = None
+    last_spread: float | None = None
+    #: Whether each layer feeds the next and no other.
+    chain: bool = False
+    #: The first batch-norm layer that trains.
+    batch_norm: str | None = None
+    #: Up to eight trainable layers that the optimizer does not hold, and as many that the loss does not depend on.
+    left_out: tuple[str, ...] = ()
+    cut_off: tuple[str, ...] = ()
+    #: The share of the trainable weights that lie in layers of those two kinds.
+    idle_share: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Course(_Value):
+    """Training since `first_step` in up to 16 equal stretches: each one's last step, mean loss and highest rate."""
+
+    first_step: int = 0
+    steps: tuple[int, ...] = ()
+    losses: tuple[float, ...] = ()
+    rates: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
 class Record(_Value):
     """One measurement, with the verdict and the findings that were open when it was taken."""
 
@@ -189,3 +265,12 @@ class Record(_Value):
     interventions: tuple[Intervention, ...] = ()
     #: Why a value is missing, or a caveat on it, by field name; `"record"` covers the whole measurement.
     notes: dict[str, str] = field(default_factory=dict)
+    #: The loss that gradient noise keeps up at this rate and batch size, on a quadratic: η·tr(P⁻¹Σ)/4B.
+    noise_loss: float | None = None
+    #: An upper bound on the Hessian's smallest eigenvalue, sought only where the gradient vanishes.
+    lowest_curvature: float | None = None
+    data: DataFacts | None = None
+    signal: Signal | None = None
+    course: Course | None = None
+    #: Whether training stopped here.
+    final: bool = False

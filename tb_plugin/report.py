@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tb_plugin import files, page, reader, summary
+from tb_plugin.log_format import FOLDER
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,6 +50,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         runs = reader.find_runs(logdir)
         if not runs:
             return refuse(f"no records under {logdir}; pass the log_dir of a ConvergenceMonitor, or a folder above it")
+        # TensorBoard calls the run in LOGDIR itself ".", which says nothing in a terminal.
+        own_name = os.path.basename(logdir.removesuffix(os.sep + FOLDER).rstrip("/"))
+        if own_name and own_name not in runs:
+            runs = {own_name if name == "." else name: history for name, history in runs.items()}
         if arguments.html:
             arguments.html.parent.mkdir(parents=True, exist_ok=True)
             arguments.html.write_text(page.render_page(runs), encoding="utf-8")

@@ -162,7 +162,7 @@ export const learningRate = {
 export const realisedRate = {
   id: "realised",
   title: "Realised rate",
-  help: "How far one real step went down the gradient: near the upper line on a steady slope, near the lower one when it bounces.",
+  help: "How far one real step went down the gradient: near the dashed line on a steady slope, lower when it bounces, below 0 uphill.",
   scale: "linear",
   fields: ["realised_learning_rate"],
   lines(run) {
@@ -180,7 +180,7 @@ export const realisedRate = {
       steady,
       withMomentum("η/(1+μ)", "dotted", ["heavy_ball"], (momentum) => 1 / (1 + momentum)),
       withMomentum("η(1+2μ)/(1+μ)", "dotted", ["nesterov"], (momentum) => (1 + 2 * momentum) / (1 + momentum)),
-      reference(run, "Effective", "faint", (_, index) =>
+      reference(run, "Effective", "dashed", (_, index) =>
         steady.values[index] === null ? run.column("effective_learning_rate")[index] : null,
       ),
     ];

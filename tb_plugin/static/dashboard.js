@@ -49,7 +49,8 @@ export class Dashboard extends EventTarget {
   /** The steps that every chart spans. @returns {[number, number]} */
   get range() {
     if (this.state.range) return this.state.range;
-    const ends = this.shown.filter((run) => run.count).flatMap((run) => [run.steps[0], run.steps[run.count - 1]]);
+    const runs = this.state.view === "layers" && this.chosen ? [this.chosen] : this.shown;
+    const ends = runs.filter((run) => run.count).flatMap((run) => [run.steps[0], run.steps[run.count - 1]]);
     const [first, last] = ends.length ? [Math.min(...ends), Math.max(...ends)] : [0, 1];
     const margin = last > first ? (last - first) * 0.02 : 1;
     return [first - margin, last + margin];

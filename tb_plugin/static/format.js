@@ -16,9 +16,12 @@ export function number(stored, digits = 4) {
   return plain ? String(rounded) : rounded.toExponential().replace("e+", "e");
 }
 
-/** @param {Stored | undefined} value @param {Stored | null | undefined} error */
+/** A value with enough digits to reach its error. @param {Stored | undefined} value @param {Stored | null | undefined} error */
 export function withError(value, error) {
-  return error === undefined || error === null ? number(value) : `${number(value)} ± ${number(error, 2)}`;
+  if (value === undefined || error === undefined || error === null) return number(value);
+  const exponent = (/** @type {Stored} */ each) => Math.floor(Math.log10(Math.abs(Number(each))));
+  const digits = Math.min(Math.max(exponent(value) - exponent(error) + 1 || 4, 4), 9);
+  return `${number(value, digits)} ± ${number(error, 2)}`;
 }
 
 /** @param {number} value */

@@ -109,7 +109,7 @@ export class HeatMap {
     const cells = this.#rows.map((row) =>
       this.#columns.map((column) => (table.values[column][row] === null ? null : Number(table.values[column][row]))),
     );
-    const grid = { type: "heatmap", x: edges(this.#steps), y: [...names.keys()], hoverinfo: "skip" };
+    const grid = { type: "heatmap", x: edges(this.#steps, run.steps), y: [...names.keys()], hoverinfo: "skip" };
     const flagged = [
       {
         label: "NaN or infinite",
@@ -185,9 +185,10 @@ function textWidth(text) {
   return Math.ceil(ruler.measureText(text).width);
 }
 
-/** Cell borders halfway between steps. @param {number[]} steps */
-function edges(steps) {
-  const margin = (steps[steps.length - 1] - steps[0]) * 0.02 || 1;
+/** Cell borders halfway between steps. @param {number[]} steps @param {number[]} all The steps of the whole run. */
+function edges(steps, all) {
+  const half = steps.length > 1 ? (steps[1] - steps[0]) / 2 : Infinity;
+  const margin = Math.min(half, (all[all.length - 1] - all[0]) * 0.02 || 1);
   return [
     steps[0] - margin,
     ...steps.slice(1).map((step, place) => (step + steps[place]) / 2),

@@ -10,7 +10,7 @@ const VERDICTS = new Map([
   ["unknown", { tone: "unknown", sign: "?", meaning: "The records so far cannot decide." }],
   ["noise_limited", { tone: "good", sign: "✓", meaning: "Healthy: gradient noise sets the pace." }],
   ["edge_of_stability", { tone: "good", sign: "✓", meaning: "Healthy: curvature sits at the optimizer's limit." }],
-  ["stable", { tone: "good", sign: "✓", meaning: "Healthy: the loss falls and the steps are stable." }],
+  ["stable", { tone: "good", sign: "✓", meaning: "Healthy: the steps are stable." }],
 ]);
 const SEVERITIES = ["error", "warning", "info"];
 

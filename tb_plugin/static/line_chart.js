@@ -13,7 +13,7 @@ const HEIGHT = 230;
  * @typedef {object} Line
  * @property {string} label
  * @property {Column} values
- * @property {"solid" | "dashed" | "dotted" | "faint" | "points" | "bounds"} style
+ * @property {"solid" | "dashed" | "dotted" | "points" | "bounds"} style
  * @property {Column} [errors] Shown with the value in the tooltip.
  * @property {boolean} [reference] It is no measurement, so it alone does not make a chart.
  */

@@ -56,8 +56,11 @@ export async function drawSurfaces(trueCard, modelCard, surface) {
         range: [ticks[0], ticks[ticks.length - 1]],
         tickformat: ".3~g",
         showgrid: false,
+        constrain: "domain",
       }),
     );
+    // A square plot, so that the shape of the contours does not follow the window.
+    Object.assign(yaxis, { scaleanchor: "x", scaleratio: (x[x.length - 1] - x[0]) / (y[y.length - 1] - y[0]) });
     const annotations = [arrow(0, 0.6 * Math.max(...x), 0), arrow(1, 0, 0.6 * Math.max(...y))].flat();
     return card.plot([contour, centre], {
       height: 320,

@@ -16,7 +16,6 @@ const STYLES = {
   solid: { width: 1.8 },
   dashed: { width: 1.4, dash: "6px,4px" },
   dotted: { width: 1.6, dash: "2px,3px" },
-  faint: { width: 1 },
 };
 
 /** The traces, axis, key and caveats of a line chart. @param {Dashboard} dashboard @param {Spec} spec @param {Drawn[]} drawn @param {boolean} log */
@@ -93,7 +92,7 @@ export function compose(dashboard, spec, drawn, log) {
     layout: { yaxis, yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true }, shapes },
     key,
     caveats: [
-      ...(beyond ? ["Some values lie beyond the axis; untick “Ignore outliers” to see them."] : []),
+      ...(beyond ? ["Outliers lie beyond the axis."] : []),
       ...(notPositive ? [`The log scale leaves out ${counted(notPositive, "value")} at or below 0.`] : []),
     ],
   };
@@ -114,7 +113,7 @@ function lineTrace(run, color, { label, values, style, reference }, steps, indic
   const alone = y.map(
     (value, place) => value !== null && (y[place - 1] ?? null) === null && (y[place + 1] ?? null) === null,
   );
-  const dotted = y.length <= FEW_POINTS && !reference && style !== "faint";
+  const dotted = y.length <= FEW_POINTS && !reference;
   return {
     ...trace,
     mode: dotted || alone.includes(true) ? "lines+markers" : "lines",
@@ -126,7 +125,6 @@ function lineTrace(run, color, { label, values, style, reference }, steps, indic
       symbol: reference ? "diamond" : "circle",
     },
     line: { color, simplify: false, ...STYLES[style] },
-    opacity: style === "faint" ? 0.5 : 1,
   };
 }
 
@@ -144,8 +142,8 @@ function bandTrace(run, color, { label, low, high }, steps, indices, log) {
     mode: "lines",
     fill: "toself",
     fillcolor: `${color}26`,
-    // The outline keeps a band of no width in sight.
-    line: { color: `${color}40`, width: 1 },
+    // A band of no width, as plain SGD has, is a broad line.
+    line: { color: `${color}30`, width: whole.every((index) => low[index] === high[index]) ? 6 : 1 },
   };
 }
 

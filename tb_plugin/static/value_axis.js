@@ -1,3 +1,4 @@
+import { number } from "./format.js";
 import { axis } from "./plot.js";
 
 /** How far above a line's usual values the axis reaches when outliers are ignored. */
@@ -35,11 +36,27 @@ export function valueAxis(ends, log) {
   const [low, high] = log ? ends.map(Math.log10) : ends;
   const flat = high - low <= (log ? 1e-4 : 1e-4 * Math.abs(high));
   const room = flat ? (log ? 0.3 : Math.abs(high) * 0.1 || 1) : (high - low) * 0.07;
-  const span = high - low + 2 * room;
-  const ticks = !log || span < 0.8 ? { nticks: 7 } : { dtick: span < 2.5 ? "D2" : Math.ceil(span / 6) };
   const range = [low - room, high + room];
-  return {
-    layout: axis({ type: log ? "log" : "linear", range, tickformat: ".4~g", minorloglabels: "complete", ...ticks }),
-    shown: log ? range.map((each) => 10 ** each) : range,
-  };
+  const shown = log ? range.map((each) => 10 ** each) : range;
+  const tickvals = log && range[1] - range[0] > 0.8 ? logTicks(range[0], range[1]) : evenTicks(shown[0], shown[1]);
+  const ticktext = tickvals.map((value) => number(value, 7));
+  return { layout: axis({ type: log ? "log" : "linear", range, tickvals, ticktext }), shown };
+}
+
+/** About five round values. @param {number} low @param {number} high */
+function evenTicks(low, high) {
+  const decade = 10 ** Math.floor(Math.log10((high - low) / 6));
+  const gap = decade * ([1, 2, 5].find((each) => (high - low) / (each * decade) <= 6) ?? 10);
+  const first = Math.ceil(low / gap);
+  return Array.from({ length: Math.min(Math.floor(high / gap) - first + 1, 12) }, (_, place) => (first + place) * gap);
+}
+
+/** Powers of ten between two exponents, and 2 and 5 times them where there is room. @param {number} low @param {number} high */
+function logTicks(low, high) {
+  const stride = Math.ceil((high - low) / 6);
+  const ticks = [];
+  for (let exponent = Math.floor(low / stride) * stride; exponent <= high; exponent += stride) {
+    ticks.push(...(high - low < 2.5 ? [1, 2, 5] : [1]).map((factor) => Number(`${factor}e${exponent}`)));
+  }
+  return ticks.filter((value) => value >= 10 ** low && value <= 10 ** high);
 }

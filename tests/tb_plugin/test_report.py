@@ -47,6 +47,12 @@ def test_the_command_prints_verdicts_and_findings_without_tensorflow(logdir):
     assert not imported & {"tensorflow", "keras", "keras_gd7"}
 
 
+def test_the_run_in_logdir_itself_takes_the_folders_name(logdir, capsys):
+    samples.write(logdir / "good" / "run-2", [Record(1)])
+    main([f"{logdir}/good/", "--json"])
+    assert [run["name"] for run in json.loads(capsys.readouterr().out)["runs"]] == ["good", "run-2"]
+
+
 def test_json_is_strict(logdir, capsys):
     assert main([str(logdir), "--json"]) == 0
     good, bad = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["runs"]

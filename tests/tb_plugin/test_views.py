@@ -153,10 +153,11 @@ def test_a_caveat_stays_with_its_record_and_a_gap_says_why(tab):
 
 def test_momentum_gets_the_reference_rates_of_its_form(tab):
     tab.only("adam", "momentum", "nesterov").view("Learning rates")
-    assert tab.trace("realised", "Realised", "momentum")["y"] == column(MOMENTUM, "realised_learning_rate")
-    lines = tab.plotted("realised", "graph.data.filter((each) => each.meta.label.startsWith('η'))")
+    assert tab.trace("realised-1", "Realised", "momentum")["y"] == column(MOMENTUM, "realised_learning_rate")
+    lines = [line for place in range(3) for line in tab.plotted(f"realised-{place}", "graph.data.slice(1)")]
     assert {(line["meta"]["run"], line["meta"]["label"]): line["y"][0] for line in lines} == pytest.approx(
         {
+            ("adam", "Effective"): 0.1,
             ("momentum", "η/(1−μ)"): 0.1,
             ("momentum", "η/(1+μ)"): 0.01 / 1.9,
             ("nesterov", "η/(1−μ)"): 0.1,

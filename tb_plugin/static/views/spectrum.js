@@ -150,7 +150,7 @@ function describe(found) {
   const listed = (values, errors) =>
     values.map((value, place) => withError(value, errors[place])).join("\n") || "Not measured at this step.";
   const undefinedCondition = found.bottom.length
-    ? "Undefined: not every eigenvalue is positive."
+    ? "Undefined: not every eigenvalue is known to be positive."
     : "Not measured at this step.";
   return [
     [
