@@ -10,6 +10,7 @@ from keras_gd7.spectral.density import Density
 from keras_gd7.spectral.krylov import NotFiniteError, UnsoundOperatorError
 from keras_gd7.spectral.lanczos import Eigenpairs
 from keras_gd7.spectral.trace import Estimate
+from keras_gd7.suggestion import suggest_learning_rate
 from tb_plugin.reader import read_log
 from tb_plugin.records import Finding, Record
 
@@ -34,4 +35,5 @@ __all__ = [
     "recalibrate",
     "register_step_rule",
     "schedules",
+    "suggest_learning_rate",
 ]

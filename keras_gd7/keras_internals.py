@@ -45,15 +45,28 @@ def build_model(model: keras.Model, batch: Sequence[Any], with_loss: bool) -> No
     if model_built and (not with_loss or model._compile_loss is None or model._compile_loss.built):
         return
     x, y, sample_weight = batch
-    y_pred = keras.src.backend.compute_output_spec(call_model, model, x, False)
+    # JAX would take the model for an array if it were an argument.
+    y_pred = keras.src.backend.compute_output_spec(lambda x: call_model(model, x, False), x)
     if with_loss:
-        keras.src.backend.compute_output_spec(compute_loss, model, x, y, y_pred, sample_weight, False)
+        keras.src.backend.compute_output_spec(
+            lambda *parts: compute_loss(model, *parts, False), x, y, y_pred, sample_weight
+        )
+
+
+def trace_symbolically(function: Callable[[Any], Any], x: Any) -> None:
+    """Runs `function` on tensors of the shapes of `x` without computing or changing anything."""
+    keras.src.backend.compute_output_spec(function, x)
 
 
 def compiled_losses(model: keras.Model) -> list[keras.losses.Loss]:
     """One loss for each output that has one. Empty until the model has seen a batch."""
     compiled = getattr(model, "_compile_loss", None)
     return [term.loss for term in compiled._flat_losses] if compiled is not None and compiled.built else []
+
+
+def loss_weights(model: keras.Model) -> list[float]:
+    """The weight of each of `compiled_losses`."""
+    return [1.0 if term.loss_weights is None else term.loss_weights for term in model._compile_loss._flat_losses]
 
 
 @contextlib.contextmanager
@@ -90,8 +103,30 @@ def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
     return bool(optimizer._use_weight_decay(variable))
 
 
+def exempt_from_decay(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
+    """Unlike `decays`, this needs no built optimizer."""
+    return bool(optimizer._is_excluded_from_weight_decay(variable))
+
+
 def has_schedule(optimizer: keras.Optimizer) -> bool:
     return callable(optimizer._learning_rate)
+
+
+def scheduled_rate(optimizer: keras.Optimizer, batches: int) -> float:
+    """The rate or schedule after this many batches, before any `rate_factor`."""
+    rate = optimizer._learning_rate
+    if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+        return float(rate(keras.ops.convert_to_tensor(batches, optimizer._iterations.dtype)))
+    return float(keras.ops.convert_to_tensor(rate() if callable(rate) else rate))
+
+
+def config_at_rate(optimizer: keras.Optimizer, rate: float) -> dict[str, Any]:
+    """The optimizer's config with a plain rate. Its schedule need not have a config."""
+    own, vars(optimizer)["_learning_rate"] = optimizer._learning_rate, rate
+    try:
+        return {**optimizer.get_config(), "learning_rate": rate}
+    finally:
+        vars(optimizer)["_learning_rate"] = own
 
 
 def running_fit_arguments(model: keras.Model) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,17 @@ def twice_differentiable() -> contextlib.AbstractContextManager:
     return contextlib.nullcontext()
 
 
+@contextlib.contextmanager
+def noticing_gradient_overrides(notice: Callable[[], None]) -> Iterator[None]:
+    with (
+        mock.patch.object(jax.lax, "stop_gradient", wraps=jax.lax.stop_gradient) as stop,
+        mock.patch.object(jax.custom_vjp, "__call__", autospec=True, side_effect=jax.custom_vjp.__call__) as custom,
+    ):
+        yield
+    if stop.called or custom.called:
+        notice()
+
+
 def compile_arithmetic(function: Callable, fuse: bool) -> Callable:
     return jax.jit(function)
 
@@ -41,6 +53,12 @@ class CompiledOnBatches:
 
 def uses_xla(model: keras.Model) -> bool:
     return False
+
+
+def updated(
+    optimizer: keras.Optimizer, variables: Sequence, values: Sequence, state: Sequence, gradients: Sequence
+) -> tuple[list, list]:
+    return optimizer.stateless_apply(list(state), list(gradients), list(values))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -15,6 +15,8 @@ import tensorflow as tf
 
 # Tracing swaps attributes of the user's layers for a moment, so one thread traces at a time.
 _TRACING = threading.RLock()
+# `IdentityN` marks a custom gradient, and a nested function may hide anything.
+_OVERRIDING_OPS = ("StopGradient", "IdentityN", "EagerPyFunc", "PyFunc", "PartitionedCall", "StatefulPartitionedCall")
 
 
 def value_and_gradient(function: Callable[[list], tuple[Any, Any]], values: Sequence) -> tuple[Any, Any, list]:
@@ -53,6 +55,16 @@ def twice_differentiable() -> Iterator[None]:
 
     with _TRACING, mock.patch.object(tf.image, "resize", resize_linearly):
         yield
+
+
+@contextlib.contextmanager
+def noticing_gradient_overrides(notice: Callable[[], None]) -> Iterator[None]:
+    """Calls `notice` if the code traced inside stops a gradient or supplies its own."""
+    graph = tf.compat.v1.get_default_graph()
+    known = len(graph.get_operations())
+    yield
+    if any(op.type in _OVERRIDING_OPS for op in graph.get_operations()[known:]):
+        notice()
 
 
 def _linear(function: Callable[[Any], Any], inputs: Any) -> Any:
@@ -128,6 +140,16 @@ class CompiledOnBatches:
 def uses_xla(model: keras.Model) -> bool:
     """Whether `model` is compiled with XLA by a choice that a measurement may go back on."""
     return bool(getattr(model, "compiled", False) and model.jit_compile)
+
+
+def updated(
+    optimizer: keras.Optimizer, variables: Sequence, values: Sequence, state: Sequence, gradients: Sequence
+) -> tuple[list, list]:
+    """`values` and the optimizer's `state` after one update. `optimizer` and its `variables` are scratch space."""
+    for variable, value in zip([*variables, *optimizer.variables], [*values, *state], strict=True):
+        variable.assign(value)
+    optimizer.apply(list(gradients), list(variables))
+    return [read(variable) for variable in variables], [read(variable) for variable in optimizer.variables]
 
 
 def is_out_of_memory(error: BaseException) -> bool:

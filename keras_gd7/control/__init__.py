@@ -1,0 +1,1 @@
+"""What changes a learning rate: trial runs, the warm-up, and rolling back."""

@@ -1,0 +1,257 @@
+"""The guard's decisions: the rate to aim for, the warm-up to it, and when to roll back or stop."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_gd7.control import search
+from keras_gd7.control.bad_data import describe_bad_row
+from keras_gd7.control.curvature import Slope
+from keras_gd7.control.ground import Ground, Task
+from keras_gd7.control.health import Health
+from keras_gd7.control.snapshot import State
+from keras_gd7.control.throttle import Throttle
+from keras_gd7.control.trials import Outcome, Trials
+from keras_gd7.measure import step_rules
+from keras_gd7.measure.layout import Weights
+from keras_gd7.measure.meter import describe
+from keras_gd7.recording.announcer import printable, say
+from keras_gd7.recording.journal import journal_of
+from tb_plugin.records import Intervention
+
+# In updates: between two rises of the warm-up, and at least between two checks.
+_STAGE = 4
+_GAP_PER_JUDGED_BATCH = 24
+_TRIAL_UPDATES = (32, 100)
+_TRIAL_SHARE = 1 / 40
+_CUT, _DEEP_CUT = 3.0, 10.0
+_MOST_CUT = 3000.0
+
+
+class Rig:
+    """All that is traced for one model and optimizer. It outlives a call of `fit`."""
+
+    def __init__(self, model: keras.Model, task: Task, steps_per_epoch: int | None) -> None:
+        self.optimizer = task.optimizer_of(model)
+        self.accumulation = step_rules.unwrap(self.optimizer).gradient_accumulation_steps or 1
+        self.ground = Ground(model, task, self.accumulation, steps_per_epoch)
+        if not self.optimizer.built:
+            with self.ground.devices.scope(), keras.name_scope(self.optimizer.name):
+                self.optimizer.build(self.ground.layout.variables)
+        self.state = State(self.ground.layout, self.optimizer, self.ground.program.backend)
+        self.trials = Trials(self.ground, self.optimizer)
+
+
+class _Point(NamedTuple):
+    values: list[Any]
+    step: int
+    updates: int
+    loss: float
+
+
+class Pilot:
+    """Steers one run. Every number that a decision rests on is the chief's, so all workers decide alike.
+
+    Args:
+        trusted: Whether training minimizes the judged loss. If not, only NaN and infinity count as failure.
+    """
+
+    def __init__(self, rig: Rig, trusted: bool) -> None:
+        self.rig, self._trusted = rig, trusted
+        self.interventions: list[Intervention] = []
+        self.stopped = False
+        self.throttle = Throttle(rig.optimizer)
+        self._journal = journal_of(rig.optimizer)
+        self._target = 1.0
+        self._share = 1.0
+        self._cut = 1.0
+        self._batches = self._due = self._checked = 0
+        self._end: int | None = None
+        self._longest_gap = int(self._agreed(_GAP_PER_JUDGED_BATCH * self._ground.judged_batches))
+        self._left_at: int | None = None
+        self._failed_from: int | None = None
+
+    @property
+    def _ground(self) -> Ground:
+        return self.rig.ground
+
+    @property
+    def _state(self) -> State:
+        return self.rig.state
+
+    def continues(self, rig: Rig) -> bool:
+        """Whether `rig` has this pilot's optimizer, where the pilot left it."""
+        return rig.optimizer is self.rig.optimizer and self._left_at == self._updates() > 0
+
+    def begin(self, rig: Rig, planned_batches: int | None) -> None:
+        """Before a stretch of training. The weights may be new, so they become the point to come back to."""
+        self.rig, first, self._left_at, self.stopped = rig, self._left_at is None, None, False
+        self._end = None if planned_batches is None else self._batches + planned_batches
+        self.throttle.follow()
+        values = self._state.read()
+        weights, loss = self._state.weights(values), self._loss(values)
+        self._good = _Point(values, self._step(), self._updates(), loss)
+        self._checked = self._batches
+        if not math.isfinite(loss):
+            bad_row = self._bad_row()
+            self._stop(bad_row or "the loss is not finite before any update, so the weights or the model are at fault")
+            return
+        self._health = Health(loss, self._skill(values, loss))
+        if first and self._trusted:
+            self._plan(weights, loss)
+        self._set_share(self._share)
+        self._schedule()
+
+    def advance(self, batches: int, synchronize: Callable[[], Any]) -> None:
+        """After `batches` more batches. Between checks this reads nothing from the device."""
+        self._batches += batches
+        if self._batches >= self._due and not self.stopped:
+            synchronize()
+            self._check(last=self._end is not None and self._batches >= self._end)
+
+    def pause(self, last: bool) -> None:
+        """Before the weights are validated or saved, and at the `last` such point of a stretch."""
+        if self.stopped:
+            self._restore()
+        elif self._batches > self._checked and (last or not self._agreed(self._state.is_finite(self._state.read()))):
+            self._check(last)
+
+    def end(self) -> None:
+        """Cuts stay in the optimizer. An unfinished warm-up does not, and goes on at the next `begin`."""
+        self.throttle.follow()
+        self.throttle.set(self._target)
+        self._good = self._good._replace(values=[])
+        self._left_at = self._updates()
+
+    def _plan(self, weights: Weights, loss: float) -> None:
+        before, peak = self.throttle.rate, self.throttle.peak(self._remaining())
+        if not peak > 0:
+            return
+        critical = ceiling = peak
+        try:
+            critical = Slope(self._ground, self.rig.optimizer, weights).critical_rate(4 * peak)
+            updates = self._trial_updates()
+            start = Outcome(loss, self._ground.skill(weights, loss))
+            trial = functools.partial(self.rig.trials.run, weights, updates=updates, first_rate=critical)
+            ceiling = search.ceiling(trial, peak, critical, start)
+        except Exception as error:
+            message = f"keras-gd7: the guard cannot try rates out, so it will only roll back. {describe(error)}"
+            warnings.warn(printable(message), stacklevel=2)
+        critical, ceiling = self._ground.devices.chiefs([critical, ceiling])
+        self._share = self._target = ceiling / peak
+        if before * self._target > critical and self._updates() == 0:
+            self._share = critical / before
+        if self._share == 1:
+            return
+        self._set_share(self._share)
+        lowered = f"in short trial runs {ceiling:.3g} trained clearly better than {peak:.3g}, so that is the top rate"
+        warming = f"the curvature allows {critical:.3g} for now, so the rate warms up from there to {ceiling:.3g}"
+        reasons = [lowered] * (self._target < 1) + [warming] * (self._share < self._target)
+        self._report("warm_up", "; ".join(reasons), before)
+
+    def _trial_updates(self) -> int:
+        fewest, most = _TRIAL_UPDATES
+        return int(min(max((self._remaining() or 0) * _TRIAL_SHARE / self.rig.accumulation, fewest), most))
+
+    def _check(self, last: bool) -> None:
+        self._checked = self._batches
+        self.throttle.follow()
+        values = self._state.read()
+        loss = self._loss(values)
+        if not math.isfinite(loss):
+            self._fail("the loss or the weights stopped being finite", finite=False)
+        elif self._trusted and (failure := self._health.check(loss, self._skill(values, loss), last)):
+            what = "the output stopped depending on the input" if failure == "collapsed" else "training diverged"
+            self._fail(f"{what} (the loss rose from {self._health.best:.4g} to {loss:.4g})", finite=True)
+        elif self._health.good:
+            self._good = _Point(values, self._step(), self._updates(), loss)
+        if self._share < self._target and not self.stopped and not self._health.doubts:
+            self._warm(self._state.weights(self._state.read()))
+        self._schedule()
+
+    def _warm(self, weights: Weights) -> None:
+        """A rate somewhat above the limit moves the weights to flatter ground, so the rise slows but never halts."""
+        slope = Slope(self._ground, self.rig.optimizer, weights, turn=self._batches // _STAGE)
+        allowed = self._agreed(not slope.usable or slope.allows(self.throttle.rate))
+        self._set_share(min(self._share * (2.0 if allowed else 1.25), self._target))
+
+    def _schedule(self) -> None:
+        accumulation = self.rig.accumulation
+        gap = min(self._batches // 8, self._longest_gap) // (2 if self._health.doubts else 1)
+        self._due = self._batches + max(0 if self._share < self._target else gap, _STAGE * accumulation)
+        if self._end is not None and self._batches < self._end:
+            self._due = min(self._due, self._end)
+
+    def _fail(self, what: str, finite: bool) -> None:
+        self._health.doubts = 0
+        if not finite and (bad_row := self._bad_row()):
+            self._stop(bad_row)
+            return
+        if self._cut >= _MOST_CUT:
+            advice = "Look for NaN or extreme values in the data, and for a log or division of 0 in the model or loss"
+            self._stop(f"{what} again at a rate {self._cut:,.0f} times lower, so the rate is not the cause. {advice}")
+            return
+        before, peak = self.throttle.rate, self.throttle.peak(self._remaining())
+        again = self._failed_from == self._good.step or (not finite and self._cut > 1)
+        cut = _DEEP_CUT if again else _CUT
+        self._cut, self._failed_from = self._cut * cut, self._good.step
+        # A schedule that is still rising must not come back to the rate that failed.
+        self._target = min(self._share, before / peak if 0 < before < peak else 1.0) / cut
+        self._restore()
+        self._set_share(self._target)
+        went = f"so training goes back to step {self._good.step} and on at a rate of {self.throttle.rate:.3g}"
+        self._report("rollback", f"{what} at a rate of {before:.3g}, {went}", before, self._good.step)
+
+    def _stop(self, why: str) -> None:
+        self.stopped = True
+        self._restore()
+        message = f"{why}. Training stops on the weights of step {self._good.step}"
+        self._report("stop", message, self.throttle.rate, self._good.step)
+
+    def _bad_row(self) -> str | None:
+        place = describe_bad_row(self._ground, self._state.weights(self._good.values))
+        if not self._agreed(place is not None):
+            return None
+        return f"{place or 'the data is not finite'}, which no lower rate can cure. Remove or fill such values"
+
+    def _restore(self) -> None:
+        self._journal.undone_updates += self._updates() - self._good.updates
+        self._state.restore(self._good.values)
+
+    def _report(self, kind: str, text: str, before: float, restored_step: int | None = None) -> None:
+        message = f"{text[0].upper()}{text[1:]}."
+        intervention = Intervention(self._step(), kind, message, before, self.throttle.rate, restored_step)
+        self.interventions.append(intervention)
+        self._journal.interventions.append(intervention)
+        if self._ground.devices.is_chief:
+            say(f"keras-gd7 guard [{kind}] at step {intervention.step}: {message}")
+
+    def _set_share(self, share: float) -> None:
+        self._share = share
+        self.throttle.set(share)
+
+    def _loss(self, values: list[Any]) -> float:
+        finite = self._state.is_finite(values)
+        return self._agreed(self._ground.loss(self._state.weights(values)) if finite else math.nan)
+
+    def _skill(self, values: list[Any], loss: float) -> Callable[[], float]:
+        weights = self._state.weights(values)
+        return functools.cache(lambda: self._agreed(self._ground.skill(weights, loss)))
+
+    def _agreed(self, number: float) -> float:
+        return self._ground.devices.chiefs([float(number)])[0]
+
+    def _remaining(self) -> int | None:
+        return None if self._end is None else max(self._end - self._batches, 1)
+
+    def _updates(self) -> int:
+        return step_rules.updates(step_rules.unwrap(self.rig.optimizer))
+
+    def _step(self) -> int:
+        return self._updates() + self._journal.undone_updates

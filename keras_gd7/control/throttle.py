@@ -1,0 +1,101 @@
+"""The guard's share of a learning rate that the user, a schedule and other callbacks also set."""
+
+from __future__ import annotations
+
+import math
+
+import keras
+import numpy as np
+
+from keras_gd7 import keras_internals, optimizers
+from keras_gd7.measure import step_rules
+from keras_gd7.optimizers.base import Optimizer
+
+_SHARED_ARGUMENTS = ("weight_decay", "clipnorm", "global_clipnorm", "clipvalue", "gradient_accumulation_steps")
+_OWN_ARGUMENTS = {
+    optimizers.SGD: (keras.optimizers.SGD, ("momentum", "nesterov")),
+    optimizers.Adam: (keras.optimizers.Adam, ("beta_1", "beta_2", "epsilon")),
+    optimizers.RMSprop: (keras.optimizers.RMSprop, ("rho", "epsilon")),
+    optimizers.Adagrad: (keras.optimizers.Adagrad, ("epsilon",)),
+}
+# How far ahead a schedule is searched for its peak when the run's length is not known.
+_HORIZON = 100_000
+
+
+def refuse_fixed_schedule(optimizer: keras.Optimizer) -> None:
+    optimizer = step_rules.unwrap(optimizer)
+    if isinstance(optimizer, Optimizer) or not keras_internals.has_schedule(optimizer):
+        return
+    advice = "Give it a plain rate, and follow the schedule with `keras.callbacks.LearningRateScheduler`."
+    for ours, (stock, names) in _OWN_ARGUMENTS.items():
+        if isinstance(optimizer, stock):
+            shared = [name for name in (*_SHARED_ARGUMENTS, "use_ema") if getattr(optimizer, name)]
+            shared += ["ema_momentum", "ema_overwrite_frequency"] if optimizer.use_ema else []
+            listed = ", ".join(f"{name}={getattr(optimizer, name)!r}" for name in (*names, *shared))
+            advice = f"Compile with `gd7.optimizers.{ours.__name__}(schedule, {listed})`, with the same `schedule`."
+            lacking = [name for name in ("amsgrad", "centered", "momentum") if name not in names]
+            if lacking := [name for name in lacking if getattr(optimizer, name, None)]:
+                advice += f" It has no `{'` or `'.join(lacking)}`; to keep that, use `LearningRateScheduler` instead."
+    raise ValueError(
+        f"StabilityGuard cannot lower the rate of {type(optimizer).__name__}, because it follows a schedule. {advice}"
+    )
+
+
+class Throttle:
+    """Keeps the rate at `share` of what others ask for. While `share` is 1 it writes nothing.
+
+    The *setting* is the one number that can be written: the rate, or under a schedule the factor on it.
+    """
+
+    def __init__(self, optimizer: keras.Optimizer) -> None:
+        self._optimizer = step_rules.unwrap(optimizer)
+        self._scheduled = keras_internals.has_schedule(self._optimizer)
+        self.share = 1.0
+        self._asked = self._written = self._read()
+        self._overwritten_each_epoch = False
+
+    @property
+    def rate(self) -> float:
+        return step_rules.learning_rate(self._optimizer)
+
+    def peak(self, batches: int | None) -> float:
+        """The highest rate asked for in the next `batches`."""
+        if not self._scheduled:
+            return self._asked
+        now, ahead = int(keras_internals.batches_seen(self._optimizer)), batches or _HORIZON
+        offsets = np.unique(np.concatenate([np.linspace(0, ahead, 24), np.geomspace(1, ahead, 24)]).astype(int))
+        return self._asked * max(keras_internals.scheduled_rate(self._optimizer, now + int(at)) for at in offsets)
+
+    def set(self, share: float) -> None:
+        self.share = share
+        if (wanted := self._asked * share) == self._read():
+            return
+        if isinstance(self._optimizer, Optimizer):
+            base = 1.0 if self._scheduled else keras_internals.scheduled_rate(self._optimizer, 0)
+            self._optimizer.rate_factor.assign(wanted / base if base else 1.0)
+        else:
+            self._optimizer.learning_rate = wanted
+        self._written = self._read()
+
+    def follow(self, new_epoch: bool = False) -> bool:
+        """Takes over a setting that someone else has written, and says whether there was one.
+
+        `ReduceLROnPlateau` scales the rate that it finds, which already holds our share. `LearningRateScheduler` may
+        do the same, or write a rate of its own. A setting nearer to the one last asked for than to ours is of the
+        second kind, and so is any from a writer that did this at the last epoch too.
+        """
+        found = self._read()
+        changed = found != self._written
+        overwritten = False
+        if changed:
+            overwritten = found > math.sqrt(self._asked * self._written) and self.share < 1
+            overwritten = overwritten or (new_epoch and self._overwritten_each_epoch)
+            self._asked, self._written = found if overwritten else found / self.share, found
+            if overwritten:
+                self.set(self.share)
+        if new_epoch:
+            self._overwritten_each_epoch = overwritten
+        return changed
+
+    def _read(self) -> float:
+        return float(self._optimizer.rate_factor.numpy()) if self._scheduled else self.rate

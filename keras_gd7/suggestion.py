@@ -1,0 +1,77 @@
+"""A learning rate for a compiled model, found by short trial runs."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+
+from keras_gd7 import arguments
+from keras_gd7.control import search
+from keras_gd7.control.bad_data import describe_bad_row
+from keras_gd7.control.curvature import Slope
+from keras_gd7.control.ground import Ground, Task
+from keras_gd7.control.trials import Outcome, Trials
+from keras_gd7.measure import step_rules
+from keras_gd7.measure.program import LossFunction
+
+_HIGHEST_START = 16.0
+
+
+def suggest_learning_rate(
+    model: keras.Model,
+    data: Any,
+    batch_size: int | None,
+    *,
+    trial_steps: int = 100,
+    loss_fn: LossFunction | None = None,
+    optimizer: keras.Optimizer | None = None,
+    variables: Sequence[keras.Variable] | None = None,
+    class_weight: Mapping[int, float] | None = None,
+    seed: int = 0,
+) -> float:
+    """A constant rate for the compiled optimizer at this batch size, which needs no warm-up.
+
+    It trains copies of the weights at several rates. The model, its optimizer and all random state stay as they were,
+    and the result does not depend on the rate that the optimizer has now.
+
+    Args:
+        data: What you give `fit`: `x`, `(x, y)`, `(x, y, sample_weight)`, a `tf.data.Dataset` or a `PyDataset`.
+        batch_size: The training batch size, or `None` for that of a dataset.
+        trial_steps: The updates in each trial. Raise it for a model that is slow to start learning.
+        loss_fn: `loss_fn(model, x, y, sample_weight)`, the objective of a custom `train_step`.
+        optimizer: The optimizer to suggest for, if it is not `model.optimizer`.
+        variables: The variables which that optimizer trains.
+        class_weight: As in `fit`.
+        seed: Fixes the rows that are drawn from `data`.
+
+    Raises:
+        ValueError: If the loss or gradient is not finite, the gradient is zero, or every trial diverges.
+    """
+    task = Task(data, batch_size, loss_fn, class_weight, 0.0, optimizer, variables, seed)
+    trial_steps = arguments.count("trial_steps", trial_steps, minimum=10)
+    optimizer = task.optimizer_of(model)
+    ground = Ground(model, task, step_rules.unwrap(optimizer).gradient_accumulation_steps or 1)
+    return suggest(ground, Trials(ground, optimizer), trial_steps)
+
+
+def suggest(ground: Ground, trials: Trials, trial_steps: int) -> float:
+    weights = ground.layout.read()
+    if place := describe_bad_row(ground, weights):
+        raise ValueError(f"No learning rate can train on `data`, because {place}. Remove or fill such values.")
+    slope, loss = Slope(ground, trials.fresh_optimizer, weights), ground.loss(weights)
+    if not (slope.usable and math.isfinite(loss)):
+        raise ValueError(
+            f"No learning rate can train from these weights: the loss is {loss:.4g}, and its gradient is zero or not "
+            "finite. Check the initializers and the loss; `gd7.diagnose` may name the cause."
+        )
+    start = Outcome(loss, ground.skill(weights, loss))
+    trial = functools.partial(trials.run, weights, updates=trial_steps)
+    rate = search.best_rate(trial, slope.critical_rate(_HIGHEST_START), start)
+    rate = ground.devices.chiefs([math.nan if rate is None else rate])[0]
+    if math.isnan(rate):
+        raise ValueError("Every trial run diverged, however low its rate. `gd7.diagnose` may name the cause.")
+    return float(f"{rate:.2g}")
