@@ -71,6 +71,7 @@ class Recorder(Recording):
             loss = float(loss)
             self._loop.total += loss
             self._loop.count += 1
+            self._loop.stretch = self._loop.stretch[0] + loss, self._loop.stretch[1] + 1
         self._watch.advance(1, loss)
 
     def close(self) -> None:
@@ -95,6 +96,7 @@ class _Loop:
     def __init__(self, planned_batches: int | None) -> None:
         self.planned_batches = planned_batches
         self.total, self.count = 0.0, 0
+        self.stretch = 0.0, 0.0
 
     def synchronize(self) -> None:
         pass
@@ -106,6 +108,10 @@ class _Loop:
         mean = self.first_loss()
         self.total, self.count = 0.0, 0
         return mean
+
+    def take_stretch(self) -> tuple[float, float]:
+        stretch, self.stretch = self.stretch, (0.0, 0.0)
+        return stretch
 
     def take_validation_loss(self) -> float | None:
         return None

@@ -19,6 +19,8 @@ def fit_settings(model: keras.Model, data: Any, given: Mapping[str, Any]) -> dic
     if fit.get("class_weight") and not given["class_weight"]:
         known["class_weight"] = fit["class_weight"]
     fit_rows, our_rows = _rows(fit.get("x")), _rows(data[0] if isinstance(data, tuple) and data else data)
+    if fit.get("x") is data if fit_rows is None else our_rows is not None and fit.get("shuffle") in (False, "batch"):
+        known["in_order"] = True
     if fit_rows is None:
         return known
     if given["batch_size"] is None:
@@ -57,6 +59,7 @@ class FitLoop:
         self._logged: float | None = None
         self._logged_sums = np.zeros(2)
         self._carried = np.zeros(2)
+        self._stretch = np.zeros(2)
         self._mark: np.ndarray | None = np.zeros(2)
 
     def set_epoch_length(self, batches: int | None) -> None:
@@ -88,6 +91,11 @@ class FitLoop:
         (total, count), self._carried = self._carried, np.zeros(2)
         return float(total / count) if count else None
 
+    def take_stretch(self) -> tuple[float, float]:
+        self._collect()
+        (total, count), self._stretch = self._stretch, np.zeros(2)
+        return float(total), float(count)
+
     def take_validation_loss(self) -> float | None:
         loss, self.validation_loss = self.validation_loss, None
         return loss
@@ -100,6 +108,7 @@ class FitLoop:
         mark = self._mark if sums[1] >= self._mark[1] else np.zeros(2)
         if math.isfinite(mark[0]) and sums[1] > mark[1]:
             self._carried = self._carried + sums - mark
+            self._stretch = self._stretch + sums - mark
         self._mark = sums
 
     def _sums(self) -> np.ndarray:

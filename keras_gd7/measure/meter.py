@@ -17,6 +17,7 @@ from keras_gd7.measure.layout import Weights
 from keras_gd7.measure.minibatch import MinibatchGauge
 from keras_gd7.measure.objective import Objective
 from keras_gd7.measure.probe import Moment, Probe
+from keras_gd7.measure.signal import SignalGauge
 from keras_gd7.measure.stepping import Stepping, quotient
 from keras_gd7.spectral.krylov import NotFiniteError, UnsoundOperatorError
 from keras_gd7.spectral.tracking import Tracker
@@ -43,6 +44,7 @@ class Meter:
         self.probe = probe
         self.gauges: dict[str, Callable[[Moment], None]] = {
             "minibatch": MinibatchGauge(probe),
+            "signal": SignalGauge(probe),
             "spectrum": functools.partial(survey.survey, probe),
         }
         self.seconds: dict[str, float] = {}

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_gd7.measure.probe import Moment, Probe
 from keras_gd7.spectral.trace import Estimate
-from keras_gd7.spectral.vectors import dot, unit
+from keras_gd7.spectral.vectors import Vector, dot, unit
 
 _SMOOTHING_STEPS = 20
 _GRADIENT_BYTES = 2**30
@@ -43,6 +43,7 @@ class MinibatchGauge:
         for i, j in itertools.combinations_with_replacement(range(len(gradients)), 2):
             gram[i, j] = gram[j, i] = dot(gradients[i], gradients[j])
         self._noise(moment, gram)
+        self._noise_loss(moment, gradients)
 
     def _sharpness(self, moment: Moment, quotients: list[float]) -> None:
         if not quotients or not np.isfinite(quotients).all():
@@ -57,6 +58,16 @@ class MinibatchGauge:
         else:
             ends = (2 / stepping.rule.amplification, stepping.rule.threshold)
             moment.fields["batch_sharpness_band"] = tuple(sorted(end / stepping.learning_rate for end in ends))
+
+    def _noise_loss(self, moment: Moment, gradients: list[Vector]) -> None:
+        stepping, sample = moment.stepping, self._probe.sample
+        if stepping is None or stepping.rule is None or not stepping.ready:
+            return
+        mean = sum(gradients[1:], gradients[0]) / len(gradients)
+        gaps = (gradient - mean if moment.scale is None else (gradient - mean) * moment.scale for gradient in gradients)
+        variance = sum(dot(gap, gap) for gap in gaps) / (len(gradients) - 1)
+        unseen = 1 - sample.batch_size / sample.rows if sample.rows else 1.0
+        moment.fields["noise_loss"] = stepping.learning_rate * stepping.rule.amplification * unseen * variance / 4
 
     def _noise(self, moment: Moment, gram: np.ndarray) -> None:
         sample = self._probe.sample

@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_gd7.measure.batches import Batch, count_bytes, count_rows, join, row_shapes, split, take
 from keras_gd7.measure.data import Source
+from keras_gd7.measure.inspection import Inspection
 
 SCAN_ROWS = 100_000
 SCAN_BATCHES = 4_000
@@ -30,6 +31,7 @@ class Sample:
     first: The first training batch in the data's own order.
     rows: The rows in the data, if its end was seen.
     partial: Whether some of the data had no chance of being drawn.
+    inspection: What reading the data in its own order showed, if that was asked for.
     """
 
     probe: list[Batch]
@@ -39,6 +41,7 @@ class Sample:
     batch_size_estimated: bool
     rows: int | None
     partial: bool
+    inspection: Inspection | None = None
 
     @property
     def probe_rows(self) -> int:
@@ -61,15 +64,24 @@ def estimate_batch_size(rows: int, steps: int | None) -> int:
     return power if math.ceil(rows / power) == steps else smallest
 
 
-def draw(source: Source, batch_size: int | None, probe_size: int | None, seed: int, steps: int | None = None) -> Sample:
+def draw(
+    source: Source,
+    batch_size: int | None,
+    probe_size: int | None,
+    seed: int,
+    steps: int | None = None,
+    inspection: Inspection | None = None,
+) -> Sample:
     """Each row gets a random key by its position, and the lowest keys win: the same rows in every form of data."""
     if source.rows is None:
-        return _scan(source, batch_size, probe_size, seed)
+        return _scan(source, batch_size, probe_size, seed, inspection)
+    if inspection is not None:
+        inspection.read_arrays(source)
     size = min(batch_size or estimate_batch_size(source.rows, steps), source.rows)
     wanted = probe_size or default_probe_size(size, source.rows)
     order = _lowest(np.random.default_rng(seed).random(source.rows), max(wanted, _gauge_rows(size)))
     probe, batches = _arrange(source.take(order), order, wanted, size)
-    return Sample(probe, batches, source.take(slice(size)), size, batch_size is None, source.rows, partial=False)
+    return Sample(probe, batches, source.take(slice(size)), size, batch_size is None, source.rows, False, inspection)
 
 
 def _gauge_rows(batch_size: int) -> int:
@@ -90,7 +102,9 @@ def _arrange(pool: Batch, positions: np.ndarray, wanted: int, size: int) -> tupl
     return probe, [batch(index * size, (index + 1) * size) for index in range(whole)]
 
 
-def _scan(source: Source, batch_size: int | None, probe_size: int | None, seed: int) -> Sample:
+def _scan(
+    source: Source, batch_size: int | None, probe_size: int | None, seed: int, inspection: Inspection | None
+) -> Sample:
     rng, batch_rng = np.random.default_rng(seed), np.random.default_rng([seed, 1])
     skips = source.indexable and int(source.batches or 0) > SCAN_INDEXED_BATCHES
     reading = source.read(_places(int(source.batches or 0), batch_rng) if skips else None)
@@ -110,6 +124,8 @@ def _scan(source: Source, batch_size: int | None, probe_size: int | None, seed: 
         while len(whole) > GAUGE_BATCHES and sum(count_rows(entry[1]) for entry in whole[:-1]) >= keep:
             whole.pop()
         scanned_bytes += count_bytes(batch)
+        if inspection is not None:
+            inspection.add(batch)
     reading.close()
     total = rows.seen if ended and not skips else None
     size = min(size, total or size)
@@ -121,7 +137,7 @@ def _scan(source: Source, batch_size: int | None, probe_size: int | None, seed: 
         batches = [part for _, batch in whole for part in (split(batch, size) if batch_size else [batch])]
         starts = itertools.accumulate(map(count_rows, batches), initial=0)
         probe = [take(b, slice(wanted - at)) for b, at in zip(batches, starts, strict=False) if at < wanted]
-    return Sample(probe, batches[:GAUGE_BATCHES], first, size, False, total, partial=not ended)
+    return Sample(probe, batches[:GAUGE_BATCHES], first, size, False, total, not ended, inspection)
 
 
 def _places(batches: int, rng: np.random.Generator) -> Iterator[int]:

@@ -30,6 +30,8 @@ class Options:
     optimizer: keras.Optimizer | None
     variables: Sequence[keras.Variable] | None
     seed: int
+    #: Whether training is known to form its batches from `data` in its own order.
+    in_order: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.log_dir, str | os.PathLike) or not os.fspath(self.log_dir):

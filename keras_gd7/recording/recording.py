@@ -10,6 +10,7 @@ import keras
 from keras_gd7 import keras_internals
 from keras_gd7.measure import step_rules
 from keras_gd7.measure.data import Source
+from keras_gd7.measure.inspection import Inspection
 from keras_gd7.measure.meter import Meter
 from keras_gd7.measure.probe import Probe
 from keras_gd7.measure.program import check_model
@@ -25,7 +26,7 @@ from tb_plugin.records import Finding, Record
 
 # Residuals at which a solve stops. The eigenvalue's own error is about the square of this over the gap to the next.
 _TOLERANCE = 0.01
-_TOLERANCE_ON_A_BUDGET = 0.03
+_TOLERANCE_ON_A_BUDGET = 0.02
 
 
 class Recording:
@@ -77,7 +78,8 @@ class Recording:
             return
         with self._stopwatch:
             source = Source(options.data, class_weight=options.class_weight, validation_split=options.validation_split)
-            sample = draw(source, options.batch_size, options.probe_size, options.seed, steps)
+            inspection = Inspection(options.data, options.in_order)
+            sample = draw(source, options.batch_size, options.probe_size, options.seed, steps, inspection)
             probe = Probe(model, sample, options.loss_fn, options.variables)
             try:
                 probe.objective.retrying(lambda: probe.objective.prepare(probe.layout.read()))

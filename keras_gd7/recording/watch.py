@@ -17,6 +17,7 @@ from keras_gd7.measure.meter import Before, Meter, describe
 from keras_gd7.measure.probe import Moment
 from keras_gd7.recording import subject
 from keras_gd7.recording.announcer import Announcer
+from keras_gd7.recording.course import CourseKeeper
 from keras_gd7.recording.journal import journal_of
 from keras_gd7.recording.log import Log
 from keras_gd7.recording.pace import BudgetPace, FixedPace, Stopwatch
@@ -48,6 +49,9 @@ class Trainer(Protocol):
 
     def take_training_loss(self) -> float | None:
         """The mean loss since the last call."""
+
+    def take_stretch(self) -> tuple[float, float]:
+        """The total and count behind the mean loss since the last call."""
 
     def take_validation_loss(self) -> float | None: ...
 
@@ -88,6 +92,7 @@ class Watch:
         self._first: Moment | None = None
         self._first_step = self._measured = self._due = self._step()
         self._committed = False
+        self._course = CourseKeeper(self._first_step)
         meter.warn = announcer.warn
 
     @property
@@ -110,14 +115,22 @@ class Watch:
                 self._before = self._key(self._first_step), Before(self._first.weights, self._first.gradient)
 
     def advance(self, batches: int, loss: float | None = None) -> None:
-        """After `batches` more batches. Between measurements this reads nothing from the device."""
+        """After `batches` more batches. Between measurements this reads only the loss and rate, ever more rarely."""
         self._batches += batches
         alarm = loss is not None and not loss <= self._alarm_above and not self._program.devices.several_workers
         urgent = (alarm and not self._alarmed) or len(self._interventions) > self._reported + 20
         self._alarmed = alarm if loss is not None else self._alarmed
+        if self._batches >= self._course.due:
+            with self._ours():
+                self._end_stretch()
         if self._batches >= self._wake or urgent:
             with self._ours():
                 self._act(urgent, batches)
+
+    def _end_stretch(self) -> None:
+        self._trainer.synchronize()
+        rate = math.nan if self._idle else step_rules.learning_rate(self._optimizer)
+        self._course.add(self._batches, self._step(), *self._trainer.take_stretch(), rate)
 
     def _act(self, urgent: bool, batches: int) -> None:
         self._wake = self._batches + 1
@@ -167,7 +180,7 @@ class Watch:
             news = len(self._interventions) > self._reported
             if self._held is not None and (step > self._measured or news):
                 spectrum = ["spectrum"] if self._pace.affords_last_spectrum(self._meter.seconds) else []
-                self._record(step, self._held[1], [*self._diagnostic_gauges(), *spectrum])
+                self._record(step, self._held[1], [*self._diagnostic_gauges(), *spectrum], final=True)
         self._held = self._before = None
         self._log.close()
 
@@ -222,13 +235,13 @@ class Watch:
     def _read(self) -> Weights:
         return self._meter.probe.layout.read()
 
-    def _record(self, step: int, weights: Weights, gauges: Sequence[str]) -> None:
+    def _record(self, step: int, weights: Weights, gauges: Sequence[str], final: bool = False) -> None:
         self._measured = step
         moment = self._measure(step, weights, [] if self._mismatch else gauges)
         self._before = None
         if moment is not None:
             self._before = self._key(step), Before(weights, moment.gradient)
-            self._file(moment)
+            self._file(moment, final=final)
 
     def _measure(self, step: int, weights: Weights, gauges: Sequence[str]) -> Moment | None:
         before = self._before[1] if self._before and self._before[0] == self._key(step - 1) else None
@@ -241,14 +254,14 @@ class Watch:
             self._log.add(Record(step, time.time(), notes={"record": _sentence(why)}, **context), judged=False)
             return None
 
-    def _file(self, moment: Moment, with_losses: bool = True) -> None:
+    def _file(self, moment: Moment, with_losses: bool = True, final: bool = False) -> None:
         if self._mismatch:
             subject.withhold_objective(moment, _sentence(self._mismatch))
         elif not math.isfinite(moment.loss):
             self._announcer.warn("not finite", f"the loss is {moment.loss} at step {moment.step}. Training goes on.")
         if self._idle:
             subject.withhold_rates(moment, _sentence(_IDLE))
-        record = subject.to_record(moment, self._program.model, **self._context(with_losses))
+        record = subject.to_record(moment, self._program.model, final=final, **self._context(with_losses))
         self._log.add(record, judged=not (self._mismatch or self._idle))
 
     def _context(self, with_losses: bool) -> dict:
@@ -267,6 +280,7 @@ class Watch:
             news, self._reported = self._interventions[self._reported :], len(self._interventions)
             context.update(
                 training_loss=self._trainer.take_training_loss(),
+                course=self._course.course(),
                 validation_loss=self._trainer.take_validation_loss(),
                 interventions=tuple(_shifted(intervention, offset) for intervention in news),
             )
