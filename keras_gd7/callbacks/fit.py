@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ import keras
 import numpy as np
 
 from keras_gd7 import keras_internals
+
+_METRIC_RESETS: weakref.WeakKeyDictionary[keras.Model, int] = weakref.WeakKeyDictionary()
 
 
 def fit_settings(model: keras.Model, data: Any, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,6 +45,16 @@ def has_stock_train_step(model: keras.Model) -> bool:
     return getattr(model.train_step, "__module__", "").startswith("keras.src.backend.")
 
 
+def metric_resets(model: keras.Model) -> int:
+    return _METRIC_RESETS.get(model, 0)
+
+
+def reset_metrics(model: keras.Model) -> None:
+    """In the middle of an epoch, in a way that a `FitLoop` notices."""
+    model.reset_metrics()
+    _METRIC_RESETS[model] = metric_resets(model) + 1
+
+
 class FitLoop:
     """The state of a running `fit`, as a `Watch` asks for it.
 
@@ -61,6 +74,7 @@ class FitLoop:
         self._carried = np.zeros(2)
         self._stretch = np.zeros(2)
         self._mark: np.ndarray | None = np.zeros(2)
+        self._resets = metric_resets(callback.model)
 
     def set_epoch_length(self, batches: int | None) -> None:
         if batches and self.steps_per_epoch is None and self._epochs > 0:
@@ -76,6 +90,7 @@ class FitLoop:
 
     def begin_epoch(self) -> None:
         self._mark, self._logged_sums = np.zeros(2), np.zeros(2)
+        self._resets = metric_resets(self._callback.model)
 
     def end_epoch(self) -> None:
         """Call before validation resets the metrics."""
@@ -105,7 +120,8 @@ class FitLoop:
             return
         sums = self._sums()
         # Someone reset the metrics; and after a NaN, the epoch's total says nothing about later batches.
-        mark = self._mark if sums[1] >= self._mark[1] else np.zeros(2)
+        known, self._resets = self._resets, metric_resets(self._callback.model)
+        mark = self._mark if sums[1] >= self._mark[1] and known == self._resets else np.zeros(2)
         if math.isfinite(mark[0]) and sums[1] > mark[1]:
             self._carried = self._carried + sums - mark
             self._stretch = self._stretch + sums - mark

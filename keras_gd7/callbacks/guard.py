@@ -12,12 +12,11 @@ from typing import Any
 import keras
 
 from keras_gd7 import arguments, keras_internals
-from keras_gd7.callbacks.fit import fit_settings, has_stock_train_step
+from keras_gd7.callbacks.fit import fit_settings, has_stock_train_step, reset_metrics
 from keras_gd7.control.ground import Task
 from keras_gd7.control.pilot import Pilot, Rig
 from keras_gd7.control.throttle import refuse_fixed_schedule
 from keras_gd7.measure.program import LossFunction
-from keras_gd7.recording.journal import journal_of
 from tb_plugin.records import Intervention
 
 
@@ -153,8 +152,7 @@ class StabilityGuard(keras.callbacks.Callback):
         if self._metrics_spoilt and not pilot.stopped:
             # The epoch's running means would stay NaN, or far too high.
             self._metrics_spoilt = False
-            self.model.reset_metrics()
-            journal_of(pilot.rig.optimizer).metric_resets += 1
+            reset_metrics(self.model)
         self._calls += 1
         self._batches_begun = min(batch + self._batches_a_call, steps or 2**62)
 

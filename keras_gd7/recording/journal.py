@@ -15,8 +15,6 @@ from tb_plugin.records import Intervention
 class Journal:
     #: Updates that were rolled back, which `optimizer.iterations` no longer counts.
     undone_updates: int = 0
-    #: How often the model's metrics were reset in the middle of an epoch.
-    metric_resets: int = 0
     #: Each `step` is `optimizer.iterations + undone_updates` at that time.
     interventions: list[Intervention] = field(default_factory=list)
 
