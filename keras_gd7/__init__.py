@@ -1,6 +1,7 @@
 """Shows why a Keras network does or does not converge."""
 
 from keras_gd7 import callbacks, initializers, layers, optimizers, schedules
+from keras_gd7.checkup import diagnose
 from keras_gd7.hessian import Hessian
 from keras_gd7.measure.geometry import Geometry, Slice
 from keras_gd7.measure.step_rules import StepRule, register_step_rule
@@ -28,6 +29,7 @@ __all__ = [
     "StepRule",
     "UnsoundOperatorError",
     "callbacks",
+    "diagnose",
     "initializers",
     "layers",
     "optimizers",

@@ -200,6 +200,8 @@ class Signal(_Value):
     cut_off: tuple[str, ...] = ()
     #: The share of the trainable weights that lie in layers of those two kinds.
     idle_share: float = 0.0
+    #: The part of `Record.loss` that regularizers and `add_loss` contribute.
+    penalty: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)

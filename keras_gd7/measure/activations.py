@@ -71,6 +71,7 @@ class Flow:
     inputs: The same for what enters each layer that has a kernel.
     predictions: The model's outputs.
     chain: Whether each layer takes the output of the one before and nothing else, so that none is bypassed.
+    penalty: The part of the training loss that layers add.
     """
 
     outputs: dict[str, list[Units]]
@@ -78,6 +79,7 @@ class Flow:
     predictions: list[Units]
     chain: bool
     inference_loss: float | None
+    penalty: float
 
 
 def has_kernel(layer: keras.Layer) -> bool:
@@ -90,9 +92,9 @@ def observe(objective: Objective, weights: Weights, layers: bool = True) -> Flow
     function = program.compiled(f"flow {layers}", functools.partial(_trace, program, layers))
     merged: dict[tuple[str, int], Units] = {}
     order: dict[tuple[str, int], int] = {}
-    loss, chain = 0.0, layers
-    for statistics, inference_loss, is_chain in objective.each_pass(function, weights):
-        loss, chain = loss + float(inference_loss), chain and bool(is_chain)
+    losses, chain = np.zeros(2), layers
+    for statistics, pair, is_chain in objective.each_pass(function, weights):
+        losses, chain = losses + np.asarray(pair), chain and bool(is_chain)
         for label, (count, table) in statistics.items():
             position, place = label.split(" ", 1)
             table = np.asarray(table, np.float64)
@@ -106,18 +108,24 @@ def observe(objective: Objective, weights: Weights, layers: bool = True) -> Flow
         side, _, name = key[0].split(" ", 2)
         found[side][name].append(merged[key])
     inputs = {name: parts[0] for name, parts in found["in"].items()}
-    return Flow(dict(found["out"]), inputs, found["prediction"][""], chain, None if program.loss_fn else loss)
+    inference_loss = None if program.loss_fn else float(losses[0])
+    return Flow(dict(found["out"]), inputs, found["prediction"][""], chain, inference_loss, float(losses[1]))
 
 
 def _trace(program: LossProgram, layers: bool, weights: Weights, factors: Any, batch: Batch) -> tuple[Any, Any, Any]:
-    tap = _Tap()
+    tap, penalties = _Tap(), []
+
+    def on_outputs(outputs: Any) -> Any:
+        penalties.extend(ops.sum(ops.cast(each, factors.dtype)) for each in program.model.losses)
+        return tap.predictions(outputs)
+
     with contextlib.ExitStack() as stack:
         for name, layer in named_layers(program.model).items() if layers else ():
             stack.enter_context(replaced(layer, {"call": tap.around(name, layer)}))
-        program.loss(weights, factors, batch, on_outputs=tap.predictions)
+        program.loss(weights, factors, batch, on_outputs=on_outputs)
         tap.settle()
     inference_loss = factors[0] if program.loss_fn else program.loss(weights, factors, batch, training=False)[0]
-    return tap.statistics, inference_loss, ops.convert_to_tensor(tap.chain)
+    return tap.statistics, ops.stack([inference_loss, factors[0] * sum(penalties)]), ops.convert_to_tensor(tap.chain)
 
 
 class _Tap:

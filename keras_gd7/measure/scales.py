@@ -1,4 +1,4 @@
-"""The data as the model meets it: features at the first weights, targets beside the outputs, and the loss of a guess."""
+"""The data as the model meets it: features at the first weights, targets beside the outputs, the loss of a guess."""
 
 from __future__ import annotations
 
@@ -175,7 +175,7 @@ def _chance_loss(probe: Probe, loss: Any, kind: str | None, flow: Flow) -> float
 
 
 def chance_loss(kind: str, targets: np.ndarray, sample_weight: np.ndarray | None = None, delta: float = 1.0) -> float:
-    """The mean loss of the best prediction that ignores the inputs. For Huber and log-cosh it is a close upper bound."""
+    """The mean loss of the best prediction that ignores the inputs. For Huber and log-cosh it is an upper bound."""
     values = targets.reshape(len(targets), -1).astype(np.float64)
     weights = np.ones(len(values)) if sample_weight is None else sample_weight.reshape(-1).astype(np.float64)
     shares = weights / weights.sum()

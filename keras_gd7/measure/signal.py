@@ -91,6 +91,7 @@ class SignalGauge:
             left_out=tuple(left_out[:_MOST_NAMES]),
             cut_off=tuple(cut_off[:_MOST_NAMES]),
             idle_share=idle / layout.size,
+            penalty=flow.penalty,
         )
 
     def _duplicates(self, moment: Moment) -> None:
