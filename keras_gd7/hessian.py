@@ -18,8 +18,9 @@ from keras import ops
 from numpy.typing import ArrayLike
 
 from keras_gd7 import arguments
-from keras_gd7.measure import geometry, soundness
+from keras_gd7.measure import soundness
 from keras_gd7.measure.data import Source
+from keras_gd7.measure.geometry import Geometry, Slice, classify, loss_slice
 from keras_gd7.measure.layout import Weights, named_layers
 from keras_gd7.measure.objective import Objective
 from keras_gd7.measure.program import LossFunction, LossProgram, check_model
@@ -158,24 +159,24 @@ class Hessian:
         vector = unit(self._vector(self.eigenpairs().vectors[0] if v is None else v))
         return dict(zip(self._layout.layers, self._layout.layer_sums(vector * vector).tolist(), strict=True))
 
-    def geometry(self, stationary_within: float = 1e-5) -> geometry.Geometry:
+    def geometry(self, stationary_within: float = 1e-5) -> Geometry:
         """The kind of point that the weights are at, and the condition number where there is one.
 
         The point is stationary if ‖g‖ ≤ `stationary_within`·|λ|max·max(1, ‖w‖).
         """
         within = arguments.non_negative("stationary_within", stationary_within)
 
-        def work(operator: Operator, weights: Weights, tick: Callable[[], None]) -> geometry.Geometry:
+        def work(operator: Operator, weights: Weights, tick: Callable[[], None]) -> Geometry:
             ends = [self._solve(operator, 1, which, 0.01, None, tick) for which in ("largest", "smallest")]
             top, bottom = ((float(end.values[0]), float(end.residuals[0])) for end in ends)
             gradient, scale = self._objective.loss_and_gradient(weights)[1], self._scale()
             size = norm(self._layout.flatten(weights.measured))
             slope = norm(gradient if scale is None else gradient * scale)
-            return geometry.classify(slope, size, top, bottom, operator.rounding, within)
+            return classify(slope, size, top, bottom, operator.rounding, within)
 
         return self._run(None, work)
 
-    def slice(self, directions: ArrayLike | int = 2, points: int = 15, radius: float | None = None) -> geometry.Slice:
+    def slice(self, directions: ArrayLike | int = 2, points: int = 15, radius: float | None = None) -> Slice:
         """The loss on a line or plane, beside its quadratic model.
 
         Args:
@@ -194,7 +195,7 @@ class Hessian:
         vectors = [unit(self._vector(row)) for row in rows]
         return self._run(
             points**count,
-            lambda operator, weights, tick: geometry.loss_slice(
+            lambda operator, weights, tick: loss_slice(
                 self._objective, weights, operator, vectors, points, radius, tick
             ),
         )

@@ -67,7 +67,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def read(variable: keras.Variable) -> Any:
     # `fit` donates the buffer to its next step.
-    return jnp.copy(variable.value)
+    return jax.device_put(variable.value, may_alias=False)
 
 
 def full_precision() -> contextlib.AbstractContextManager:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -87,7 +88,8 @@ def _linear(function: Callable[[Any], Any], inputs: Any) -> Any:
 
 def compile_arithmetic(function: Callable, fuse: bool) -> Callable:
     """For arithmetic on flat vectors. Unfused, one trace serves every length."""
-    return tf.function(function, autograph=False, jit_compile=fuse, reduce_retracing=not fuse)
+    # Wrapped, or TensorFlow counts all first traces of one piece of code as retracing, and warns.
+    return tf.function(functools.partial(function), autograph=False, jit_compile=fuse, reduce_retracing=not fuse)
 
 
 class CompiledOnBatches:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -67,8 +68,8 @@ class ConvergenceMonitor(Recording, keras.callbacks.Callback):
 
     def __deepcopy__(self, memo: dict) -> ConvergenceMonitor:
         # KerasTuner copies callbacks for each trial. The data is shared, as a dataset cannot be copied.
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _running=None)
+        twin = copy.copy(self)
+        twin._running = None
         Recording.__init__(twin, self._options)
         return twin
 
@@ -101,7 +102,7 @@ class ConvergenceMonitor(Recording, keras.callbacks.Callback):
         self._batches_begun = min(batch + self._batches_a_call, self.params.get("steps") or 2**62)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        watch, loop = self._begin()
+        _, loop = self._begin()
         loss = _number((logs or {}).get("loss"))
         loop.log(loss)
         # Keras may call this on a pool thread while training goes on. The next synchronous hook then catches up.

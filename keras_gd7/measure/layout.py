@@ -78,9 +78,8 @@ class Layout:
         self.layers = {name: indices for name, indices in self.layers.items() if indices}
         self._backend = backend.current()
         self._flatten = self._backend.compile_arithmetic(self.flatten_traced, fuse=False)
-        self._sums = self._backend.compile_arithmetic(
-            lambda flat: ops.stack([ops.sum(part) for part in self._split(flat)]), fuse=False
-        )
+        self._sums = self._backend.compile_arithmetic(self._sums_traced, fuse=False)
+        self._moved = self._backend.compile_arithmetic(self._moved_traced, fuse=False)
 
     def read(self) -> Weights:
         read = self._backend.read
@@ -98,8 +97,13 @@ class Layout:
         return [ops.cast(ops.reshape(part, variable.shape), variable.dtype) for part, variable in pairs]
 
     def moved(self, weights: Weights, change: Vector) -> Weights:
-        pairs = zip(weights.measured, self.unflatten(change), strict=True)
-        return Weights([value + part for value, part in pairs], weights.fixed)
+        return Weights(self._moved(weights.measured, change), weights.fixed)
+
+    def _moved_traced(self, values: Sequence[Any], change: Vector) -> list[Any]:
+        return [value + part for value, part in zip(values, self.unflatten(change), strict=True)]
+
+    def _sums_traced(self, flat: Vector) -> Any:
+        return ops.stack([ops.sum(part) for part in self._split(flat)])
 
     def layer_sums(self, flat: Vector) -> np.ndarray:
         """The sum of each layer's entries, in the order of `layers`."""

@@ -63,9 +63,9 @@ class Meter:
         before: Before | None = None,
         gauges: Collection[str] = (),
     ) -> Moment:
-        program, largest_pass = self.probe.program, self.probe.program.largest_pass
+        program = self.probe.program
         moment = self.probe.objective.retrying(lambda: self._measure(step, weights, optimizer, before, gauges))
-        if program.largest_pass != largest_pass:
+        if program.largest_pass:
             self.warn("memory", f"memory ran out, so measurements now take {program.largest_pass} rows at a time.")
         if program.largest_pass and self.probe.couples_rows:
             moment.notes.setdefault("record", f"Measured in batches of {program.largest_pass} rows, to fit in memory.")
@@ -97,9 +97,13 @@ class Meter:
         self.seconds["core"] = time.perf_counter() - began
         self.seconds.setdefault("spectrum", survey.COST * self.seconds.get("product", 0.0))
         for name in (name for name in self.gauges if name in gauges):
-            began = time.perf_counter()
+            began, traces = time.perf_counter(), self.probe.program.traces
             self._attempt(name, self.gauges[name], moment)
-            self.seconds[name] = time.perf_counter() - began
+            # Tracing is paid once, so it says little about the gauge's next turn.
+            traced = self.probe.program.traces > traces
+            self.seconds[name] = (
+                self.seconds.get(name, self.seconds["core"] / 2) if traced else time.perf_counter() - began
+            )
         return moment
 
     def _check(self, weights: Weights) -> None:

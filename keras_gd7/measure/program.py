@@ -77,11 +77,11 @@ class LossProgram:
         self.term_kinds = ["rows"] * (0 if loss_fn else len(keras_internals.compiled_losses(model)))
 
     def _build(self, example: Batch) -> None:
-        symbolic = map_arrays(_symbolic, example)
+        shapes = map_arrays(symbolic, example)
         if self.loss_fn is None:
-            keras_internals.build_model(self.model, symbolic, with_loss=True)
+            keras_internals.build_model(self.model, shapes, with_loss=True)
         elif not self.model.weights:
-            keras_internals.build_model(self.model, symbolic, with_loss=False)
+            keras_internals.build_model(self.model, shapes, with_loss=False)
 
     def compiled(self, name: str, function: Callable) -> Callable:
         """`function(weights, ..., batch)`, compiled on first use and kept under `name`."""
@@ -201,7 +201,7 @@ def _count(loss: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
     return None if mask is None else ops.sum(ops.cast(mask, "int32"))
 
 
-def _symbolic(array: np.ndarray) -> keras.KerasTensor:
+def symbolic(array: np.ndarray) -> keras.KerasTensor:
     return keras.KerasTensor(array.shape, "string" if array.dtype.kind == "O" else array.dtype.name)
 
 

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 
-import numpy as np
-
+from keras_gd7.measure import culprits
 from keras_gd7.measure.layout import Weights
 from keras_gd7.measure.objective import Objective
 from keras_gd7.spectral.krylov import NotFiniteError, UnsoundOperatorError
-from keras_gd7.spectral.vectors import Operator, dot, norm
-
-_TOLERANCE = 1e-3
+from keras_gd7.spectral.symmetry import fault_of
+from keras_gd7.spectral.vectors import norm
 
 
 def check(objective: Objective, weights: Weights, kind: str = "hessian") -> None:
     """Raises `NotFiniteError` or `UnsoundOperatorError`. One batch is enough, as every batch runs the same code."""
     program = objective.program
-    first = Objective(program, [next(iter(objective.batches))])
+    batch = next(iter(objective.batches))
+    first = Objective(program, [batch])
     loss, gradient = first.loss_and_gradient(weights)
     if not (math.isfinite(loss) and math.isfinite(norm(gradient))):
         raise NotFiniteError(f"the loss ({loss}) or its gradient is not finite")
@@ -30,21 +28,15 @@ def check(objective: Objective, weights: Weights, kind: str = "hessian") -> None
         if program.give_up_xla():
             check(objective, weights, kind)
             return
-        fault = f"cannot be computed ({type(error).__name__}: {str(error).strip().splitlines()[0][:200]})"
+        fault = culprits.failure(error)
+    culprit = culprits.find(program, weights, batch, everywhere=fault is not None)
+    if culprit:
+        raise UnsoundOperatorError(
+            f"The second derivative of layer {culprit[0]!r} {culprit[1]}. Write that layer with plain differentiable "
+            "operations and seeded randomness, or measure only the `variables` after it."
+        )
     if fault:
-        raise UnsoundOperatorError(f"The model's second derivative {fault}.")
-
-
-def fault_of(operator: Operator) -> str | None:
-    rng = np.random.default_rng(0)
-    vectors = [operator.random(rng) for _ in range(3)]
-    products = [operator.apply(vector) for vector in vectors]
-    scale = max(lengths := [norm(product) for product in products])
-    if not all(map(math.isfinite, lengths)):
-        raise NotFiniteError("a Hessian product is not finite")
-    if norm(operator.apply(vectors[0]) - products[0]) > _TOLERANCE * scale:
-        return "changes from one call to the next"
-    pairs = itertools.combinations(range(3), 2)
-    asymmetry = max(abs(dot(vectors[i], products[j]) - dot(vectors[j], products[i])) for i, j in pairs)
-    # uᵀHv for random unit vectors is about ‖Hv‖/√size.
-    return "is not symmetric" if asymmetry > _TOLERANCE * scale / math.sqrt(operator.size) else None
+        raise UnsoundOperatorError(
+            f"The model's second derivative {fault}, and no single layer is at fault. Look for a stopped or custom "
+            "gradient, or unseeded randomness, in the loss and between layers."
+        )

@@ -11,6 +11,7 @@ import keras
 from keras import ops
 
 from keras_gd7 import backend, keras_internals, optimizers
+from keras_gd7.spectral.vectors import concatenate
 
 MOMENTUM_FORMS = ("none", "heavy_ball", "nesterov", "average")
 
@@ -23,7 +24,8 @@ class StepRule:
         momentum_form: `"none"`, `"heavy_ball"`, `"nesterov"`, or `"average"` for Adam's running mean of gradients.
         momentum: μ, or Adam's β₁.
         adaptive: Whether P differs from 1.
-        divisors: P for each variable that the optimizer was built on, in that order. `None` before its first update.
+        divisors: Tensors that hold P for each weight, in the order of the variables that the optimizer was built on.
+            `None` before its first update.
         squares: r, the running size of each squared gradient, which weights the effective rate. By default P².
         gain: How much larger the step is than P and the momentum form imply, as through Adam's 1/(1 − β₁^τ).
     """
@@ -106,7 +108,8 @@ def _adaptive(describe: Callable[[Any, int], dict[str, Any]]) -> Callable[[Any],
 
 
 def _values(slots: Sequence[keras.Variable]) -> list[Any]:
-    return [backend.current().read(slot) for slot in slots]
+    """As one flat tensor, because an operation on each slot would cost JAX a compilation for each shape."""
+    return [concatenate([backend.current().read(slot) for slot in slots])]
 
 
 def _stock(optimizer: Any, name: str) -> list[Any]:
@@ -158,7 +161,7 @@ def _stock_nadam(optimizer: Any, step: int) -> dict[str, Any]:
     # Nadam steps along a·(mean) + b·g. When g flips sign each step, the mean is g(1 − β₁)/(1 + β₁).
     beta = optimizer.beta_1
     now, following = (beta * (1 - 0.5 * 0.96**time) for time in (step, step + 1))
-    product = float(_values([keras_internals.optimizer_slots(optimizer, "u_product")])[0])
+    product = float(_values([keras_internals.optimizer_slots(optimizer, "u_product")])[0][0])
     a, b = following / (1 - product * following), (1 - now) / (1 - product)
     state = _root_plus_epsilon(_stock(optimizer, "velocities"), optimizer, 1 - optimizer.beta_2**step)
     return {**state, "gain": a + b * (1 + beta) / (1 - beta)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -12,7 +13,7 @@ from keras import ops
 from keras_gd7 import keras_internals
 from keras_gd7.measure import step_rules
 from keras_gd7.measure.layout import Layout
-from keras_gd7.spectral.vectors import Vector
+from keras_gd7.spectral.vectors import Vector, concatenate
 
 
 class Stepping:
@@ -33,6 +34,7 @@ class Stepping:
         held = keras_internals.optimizer_variables(optimizer) if optimizer.built else layout.variables
         positions = {id(variable): position for position, variable in enumerate(held)}
         self._positions = [positions.get(id(variable)) for variable in layout.variables]
+        self._starts = [0, *itertools.accumulate(math.prod(variable.shape) for variable in held)]
         self.updated = [position is not None for position in self._positions]
         decay = 1 - self.learning_rate * float(optimizer.weight_decay or 0.0) / 2
         # Decay lowers the threshold. For variables excluded from it, the preconditioner gives that back.
@@ -46,9 +48,17 @@ class Stepping:
             self._inverse = 1 / self._flat(self.rule.divisors, math.inf)
 
     def _flat(self, slots: Any, missing: float) -> Vector:
-        pairs = zip(self._positions, self._layout.variables, strict=True)
-        return self._layout.flatten(
-            [ops.full(v.shape, missing, v.dtype) if at is None else slots[at] for at, v in pairs]
+        """State that is in the optimizer's order, in the layout's."""
+        flat = ops.cast(concatenate(slots), self._layout.dtype)
+        if flat.shape[0] != self._starts[-1]:
+            raise ValueError(f"A step rule must cover the optimizer's {self._starts[-1]} weights, not {flat.shape[0]}.")
+        if self._positions == list(range(len(self._starts) - 1)):
+            return flat
+        return ops.concatenate(
+            [
+                ops.full((size,), missing, flat.dtype) if at is None else flat[self._starts[at] : self._starts[at + 1]]
+                for at, size in zip(self._positions, self._layout.sizes, strict=True)
+            ]
         )
 
     @property

@@ -24,8 +24,8 @@ from keras_gd7.recording.runs import run_for
 from keras_gd7.recording.watch import Trainer, Watch
 from tb_plugin.records import Finding, Record
 
-# Residuals at which a solve stops. The eigenvalue's own error is about the square of this over the gap to the next.
-_TOLERANCE = 0.01
+# Relative residuals at which a solve stops. The looser one is still far below the error of a sampled probe.
+_TOLERANCE = 0.005
 _TOLERANCE_ON_A_BUDGET = 0.02
 
 
@@ -85,7 +85,8 @@ class Recording:
                 probe.objective.retrying(lambda: probe.objective.prepare(probe.layout.read()))
             except MemoryError as error:
                 self._announcer.warn("measurement", f"nothing can be measured, and training goes on: {error}.")
-            self._meter = Meter(probe, options.seed, _TOLERANCE if options.every else _TOLERANCE_ON_A_BUDGET)
+            exact = options.every or options.probe_size or sample.probe_rows == sample.rows
+            self._meter = Meter(probe, options.seed, _TOLERANCE if exact else _TOLERANCE_ON_A_BUDGET)
         # The objects are kept so that no other object can take their ids.
         objects = [model, keras_internals.compile_marker(model), *model.trainable_variables]
         self._meter_made_for = [[id(thing) for thing in objects], known, steps, objects]

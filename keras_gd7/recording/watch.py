@@ -136,6 +136,7 @@ class Watch:
         self._wake = self._batches + 1
         self._trainer.synchronize()
         self._check_loss(batches)
+        urgent = urgent and not self._mismatch
         if not self._settle_first(final=False):
             return
         step, planned = self._step(), self._trainer.planned_batches or math.inf

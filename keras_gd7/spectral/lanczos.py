@@ -14,6 +14,7 @@ from keras_gd7.spectral.vectors import Operator, Vector
 MEMORY_LIMIT = 2 * 2**30
 # A random vector is nearly an eigenvector of "weight decay plus a few outliers", so early residuals prove nothing.
 _FEWEST_STEPS = 4
+_CLUSTER = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +79,9 @@ def extreme_eigenpairs(
             continue
         values, coordinates, residuals = _most_extreme_first(krylov.ritz(), largest)
         scale = max(scale, float(np.abs(values).max()))
-        allowed = np.maximum(tol * np.abs(values[:k]), operator.rounding * scale)
+        # In a cluster, a blend of eigenvectors has a small residual and too low a value, so the bar is raised.
+        crowded = len(values) > k and abs(values[k - 1] - values[k]) - residuals[k] < _CLUSTER * abs(values[k - 1])
+        allowed = np.maximum((tol / 2 if crowded else tol) * np.abs(values[:k]), operator.rounding * scale)
         converged = krylov.exhausted or bool(krylov.products >= fewest_steps * k and (residuals[:k] <= allowed).all())
         if converged or krylov.products >= max_products:
             vectors = [krylov.vector(column) for column in coordinates.T[: k + spare]]

@@ -89,6 +89,20 @@ def combine(basis: Sequence[Vector], coefficients: np.ndarray) -> Vector:
     return total
 
 
+def concatenate(tensors: Sequence[Any]) -> Vector:
+    """Tensors of any shapes as one vector."""
+    if len(tensors) == 1 and len(tensors[0].shape) == 1:
+        return tensors[0]
+    return _concatenator(tuple((tuple(tensor.shape), str(tensor.dtype)) for tensor in tensors))(list(tensors))
+
+
+@functools.lru_cache(maxsize=8)
+def _concatenator(signature: tuple) -> Callable:
+    return backend.current().compile_arithmetic(
+        lambda tensors: ops.concatenate([ops.reshape(tensor, [-1]) for tensor in tensors]), False
+    )
+
+
 def _project_out(vector: Vector, *basis: Vector) -> tuple[Vector, Vector]:
     coefficients = ops.stack([ops.sum(vector * direction) for direction in basis])
     return _add_multiples(vector, -coefficients, *basis), coefficients
