@@ -24,9 +24,12 @@ _INFERRED = (
     network.saddle_point,
     network.exploding_gradients,
     network.vanishing_gradients,
+    steps.batch_too_small,
     steps.learning_rate_too_high,
     network.dead_units,
+    steps.step_size_collapsed,
     steps.learning_rate_too_low,
+    steps.ill_conditioned,
 )
 
 

@@ -52,12 +52,12 @@ def symmetric_units(run: Evidence) -> Finding | None:
     return None
 
 
-def dead_layer(run: Evidence, record: Record) -> tuple[str, float] | None:
+def dead_layer(run: Evidence, record: Record, at_least: float = 0.85) -> tuple[str, float] | None:
     """The first hidden layer that is nearly all dead."""
     names = list(record.layers)
     hidden = names[: names.index(run.signal.last_layer)] if run.signal.last_layer in names else names[:-1]
     shares = ((name, record.layers[name].dead_share or 0.0) for name in hidden)
-    return next(((name, share) for name, share in shares if share >= 0.85), None)
+    return next(((name, share) for name, share in shares if share >= at_least), None)
 
 
 def dead_units(run: Evidence) -> Finding | None:

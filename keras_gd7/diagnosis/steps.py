@@ -2,36 +2,179 @@
 
 from __future__ import annotations
 
+import math
+
 from keras_gd7.diagnosis.evidence import Evidence, reach, rounded
 from keras_gd7.diagnosis.network import dead_layer
-from tb_plugin.records import Finding
+from tb_plugin.records import Finding, Record
+
+_SMALL_BATCH = 8
+# Adaptive methods move each weight by about their rate, so good rates vary little from model to model.
+_USUAL_ADAPTIVE_RATE = 0.003
+
+
+def batch_too_small(run: Evidence) -> Finding | None:
+    setup = run.now.setup
+    if setup.batch_size is None or setup.batch_size > _SMALL_BATCH or setup.batch_size_estimated:
+        return None
+    # If the whole data's curvature forbade this rate from the start, a larger batch would not help.
+    if (run.start.stability_ratio or 0.0) > 1 or not (evidence := _harm(run)):
+        return None
+    if setup.adaptive and run.peak_rate > 10 * _USUAL_ADAPTIVE_RATE:
+        return None
+    return run.finding(
+        "batch_too_small",
+        "error" if run.blown_up else "warning",
+        None,
+        f"{evidence}, with batches of only {setup.batch_size}.",
+        f"Start again with batch_size=32, or if memory forbids, with a rate of {rounded(run.peak_rate / 10)}.",
+    )
 
 
 def learning_rate_too_high(run: Evidence) -> Finding | None:
-    if not run.steps or not run.peak_rate > 0 or not abs(run.start.loss or 0.0) < float("inf"):
+    if not (evidence := _harm(run)):
         return None
-    if run.blown_up:
-        severity, evidence = "error", f"The loss went from {run.start.loss:.3g} to {run.now.loss:.3g}"
-    elif run.poor(0.8) and (dead := dead_layer(run, run.gauged)) and not dead_layer(run, run.start):
-        severity, evidence = "warning", f"{dead[1]:.0%} of the units of {dead[0]!r} died"
-    else:
-        return None
+    rate = run.peak_rate / (10 if run.blown_up or run.level > 0.8 else 4)
+    if run.now.setup.adaptive:
+        rate = min(rate, 3 * _USUAL_ADAPTIVE_RATE)
+    elif reach(run.start) > 0:
+        rate = min(rate, 0.5 * (run.start.learning_rate or math.inf) / reach(run.start))
     return run.finding(
         "learning_rate_too_high",
-        severity,
+        "error" if run.blown_up else "warning",
         None,
-        f"{evidence} at a learning rate of {run.peak_rate:.3g}.",
-        f"Start again with learning_rate={rounded(run.peak_rate / 10)}.",
+        f"{evidence}, at a learning rate of {run.peak_rate:.3g}.",
+        f"Start again with learning_rate={rounded(rate)}, or add `gd7.callbacks.StabilityGuard`.",
+    )
+
+
+def _harm(run: Evidence) -> str | None:
+    """What steps that are too large have done to the run, if anything."""
+    first, now = run.start.loss, run.now.loss
+    if first is None or now is None or not (run.steps and run.peak_rate > 0 and math.isfinite(first)):
+        return None
+    if run.blown_up:
+        return f"The loss went from {first:.3g} to {now:.3g}"
+    if not run.poor(0.15):
+        return None
+    dead = None if dead_layer(run, run.start, 0.6) else dead_layer(run, run.gauged, 0.75)
+    if dead and run.poor(0.4):
+        return f"{dead[1]:.0%} of the units of {dead[0]!r} have died and the loss stays at {now:.3g}"
+    growth = _weight_norm(run.now) / (_weight_norm(run.start) or math.nan)
+    peak = max(run.course.losses, default=first)
+    if run.poor(0.8) and (growth > 5 or peak > 3 * max(first, run.chance or 0.0)) and not reach(run.sampled) < 1e-3:
+        return (
+            f"The loss rose to {peak:.3g} and stays at {now:.3g}, and the weights' norm is {growth:.2g} times its first"
+        )
+    if run.noise > 0.15 and not run.fall > 0.15:
+        return f"The loss bounces around {now:.3g}, and gradient noise accounts for about {run.sampled.noise_loss:.2g}"
+    if run.poor(0.8) and reach(run.sampled) > 1.5 and not run.fall > 0.05:
+        return f"The loss bounces around {now:.3g}, with steps {reach(run.sampled):.2g} times the stable size"
+    return None
+
+
+def _weight_norm(record: Record) -> float:
+    return math.hypot(*(layer.weight_norm or 0.0 for layer in record.layers.values()))
+
+
+def step_size_collapsed(run: Evidence) -> Finding | None:
+    if not run.poor(0.25):
+        return None
+    if run.now.setup.optimizer == "Adagrad":
+        return _adagrad_collapsed(run)
+    rates, losses = run.course.rates, (run.start.loss, *run.course.losses)
+    useful = max((index for index, rate in enumerate(rates) if rate >= 0.05 * run.peak_rate), default=-1)
+    if 2 * (useful + 1) > len(rates) or not run.rate < 0.01 * run.peak_rate or not reach(run.sampled) < 0.01:
+        return None
+    # A rate that was lowered because the loss had stopped falling has done no harm.
+    fall = run.level_of(losses[max(useful, 0)]) - run.level_of(losses[useful + 2])
+    if not ((fall > 0.1 or run.level > 0.9) and _slopes(run)):
+        return None
+    step = run.course.steps[max(useful, 0)]
+    return run.finding(
+        "step_size_collapsed",
+        "warning",
+        None,
+        f"The learning rate fell from {run.peak_rate:.3g} to under 5% of that by step {step}, and is now "
+        f"{run.rate:.2g}. The loss stopped at {run.now.loss:.3g} with its gradient still pointing down.",
+        f"Hold learning_rate={rounded(run.peak_rate)}, or decay it over the whole run"
+        + (f" (`decay_steps={planned}`)." if (planned := run.now.setup.planned_steps) else "."),
+    )
+
+
+def _adagrad_collapsed(run: Evidence) -> Finding | None:
+    # Keras starts the sum at 0.1. While that start rules it, the rate was too low all along.
+    effective = run.now.effective_learning_rate
+    if effective is None or not _is_slow(run) or math.isclose(effective, run.rate / math.sqrt(0.1), rel_tol=0.3):
+        return None
+    return run.finding(
+        "step_size_collapsed",
+        "warning",
+        None,
+        f"Adagrad's growing sum has shrunk the steps to {reach(run.sampled):.2%} of what the curvature allows, with "
+        f"the loss still at {run.now.loss:.3g}.",
+        f"Use learning_rate={rounded(10 * run.peak_rate)}, or RMSprop or Adam, which forget old gradients.",
     )
 
 
 def learning_rate_too_low(run: Evidence) -> Finding | None:
-    if not (run.poor(0.5) and reach(run.sampled) < 0.02) or run.warming_up or run.rate < run.peak_rate:
+    if not _is_slow(run):
         return None
+    share = _peak_reach(run)
+    # Curvature grows as training gets going, so the advice takes only part of the room.
+    rate = run.peak_rate * min(max(0.1 / share, 4), 1000)
+    if run.now.setup.adaptive:
+        rate = min(rate, max(_USUAL_ADAPTIVE_RATE, 4 * run.peak_rate))
     return run.finding(
         "learning_rate_too_low",
         "warning",
         None,
-        f"Steps are {reach(run.sampled):.1%} of what the curvature allows, and the loss is still {run.now.loss:.3g}.",
-        f"Use learning_rate={rounded(run.peak_rate * 10)}.",
+        f"In {run.steps:,} steps the loss went from {run.start.loss:.3g} to {run.now.loss:.3g} and has not settled. "
+        f"A rate of {run.peak_rate:.3g} takes {100 * share:.2g}% of the step that the curvature allows.",
+        f"Use learning_rate={rounded(rate)}.",
+    )
+
+
+def _peak_reach(run: Evidence) -> float:
+    rate = run.sampled.learning_rate
+    return reach(run.sampled) * run.peak_rate / rate if rate else math.nan
+
+
+def _is_slow(run: Evidence) -> bool:
+    share = _peak_reach(run)
+    if run.warming_up or not (run.poor(0.2) and 0 < share < 0.2):
+        return False
+    began = run.level_of(run.start.loss)
+    if run.level > 0.75 and began > 0.9 and share < 0.05 and _slopes(run):
+        return True
+    # Loss falls about evenly in the logarithm of time, and a larger rate buys time.
+    return began - run.level > 0.1 and run.level * run.fall * math.log(0.5 / share) > 0.05
+
+
+def _slopes(run: Evidence) -> bool:
+    """Whether the whole data's gradient can be told from zero."""
+    if run.sampled.noise_scale is not None and not run.sampled.noise_scale_is_lower_bound:
+        return True
+    first, now = run.start.gradient_norm, run.now.gradient_norm
+    if run.now.setup.probe_rows != run.now.setup.rows:
+        return run.level > 0.97 or run.fall > 0.02
+    return bool(first and now and now > 0.02 * first)
+
+
+def ill_conditioned(run: Evidence) -> Finding | None:
+    now, setup = run.now, run.now.setup
+    plain = setup.adaptive is False and not setup.momentum
+    if not (plain and run.poor(0.3) and 0.2 <= (now.stability_ratio or 0.0) < 1.2 and run.level * run.fall > 0.008):
+        return None
+    # In a valley the gradient has left the steep direction, and noise is not what holds the loss up.
+    along = run.sampled.batch_sharpness if setup.batch_size == setup.rows else None
+    if along is None or now.sharpness is None or not abs(along) < 0.05 * now.sharpness:
+        return None
+    return run.finding(
+        "ill_conditioned",
+        "warning",
+        None,
+        f"The loss creeps along a narrow valley: the curvature is {now.sharpness:.3g} across it, which caps the "
+        f"rate, and {along:.2g} along the gradient.",
+        "Give the optimizer momentum=0.9 at the same rate, or decorrelate the inputs.",
     )
