@@ -144,16 +144,6 @@ def running_fit_arguments(model: keras.Model) -> dict[str, Any]:
     return {}
 
 
-def resumed_epoch(model: keras.Model) -> int:
-    """The epoch that `BackupAndRestore` makes `fit` start at, or 0."""
-    return model._initial_epoch or 0
-
-
-def model_without_sync(callback: keras.callbacks.Callback) -> keras.Model:
-    """On JAX, reading `callback.model` copies the training state back into the variables."""
-    return callback._model
-
-
 def ignores_a_class(loss: keras.losses.Loss) -> bool:
     return getattr(loss, "_fn_kwargs", {}).get("ignore_class") is not None
 
@@ -222,3 +212,8 @@ def print_message(text: str) -> None:
 def compile_marker(model: keras.Model) -> Any:
     """An object that each `compile` replaces."""
     return getattr(model, "_loss_tracker", None)
+
+
+def holds_value(variable: keras.Variable) -> bool:
+    """False before a variable is initialized, and on JAX while `fit` has taken its value."""
+    return variable._value is not None

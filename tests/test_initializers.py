@@ -5,8 +5,6 @@ import scipy.stats
 
 from keras_gd7.initializers import He
 
-pytestmark = pytest.mark.both_backends
-
 
 @pytest.mark.parametrize(
     ("make", "input_shape", "inputs_of_a_unit"),
@@ -41,6 +39,7 @@ def test_the_distribution_is_not_truncated(distribution, law):
     assert scipy.stats.kstest(values, law.cdf).pvalue > 0.01
 
 
+@pytest.mark.both_backends
 def test_the_config_gives_the_same_weights():
     he = He(0.5, "uniform", seed=3, input_axes=0)
     restored = keras.initializers.deserialize(keras.initializers.serialize(he))

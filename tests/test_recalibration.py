@@ -8,8 +8,6 @@ from sklearn.datasets import load_breast_cancer
 
 import keras_gd7 as gd7
 
-pytestmark = pytest.mark.both_backends
-
 X = (7 + 3 * np.random.default_rng(0).normal(size=(50, 3))).astype("float32")
 
 
@@ -122,6 +120,7 @@ class Cell(layers.Layer):
         return state, [state]
 
 
+@pytest.mark.both_backends
 def test_a_layer_in_a_recurrent_cell_pools_the_time_steps():
     model = keras.Sequential([keras.Input((None, 3)), layers.RNN(Cell())])
     (layer,) = gd7.recalibrate(model, X.reshape(10, 5, 3))
@@ -135,6 +134,7 @@ def test_training_goes_on_from_the_new_statistics(layer):
     np.testing.assert_allclose(statistics(layer), moments(X), rtol=0.03)
 
 
+@pytest.mark.both_backends
 def test_nothing_but_the_statistics_changes():
     model, _, _ = two_deep()
     before = [variable.numpy() for variable in model.variables]

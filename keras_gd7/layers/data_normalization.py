@@ -48,6 +48,10 @@ class DataNormalization(WithBookkeeping, keras.layers.Normalization):
         """Keras casts a preprocessing layer's inputs to this before `call`. Outputs have the policy's dtype."""
         return standardize.working_dtype(self)
 
+    @property
+    def variable_dtype(self) -> str:
+        return standardize.working_dtype(self)
+
     def compute_output_spec(self, inputs: Any) -> Any:
         return keras.KerasTensor(inputs.shape, self.dtype_policy.compute_dtype)
 
@@ -162,7 +166,7 @@ class DataNormalization(WithBookkeeping, keras.layers.Normalization):
 
     def _is_adapted(self) -> bool:
         """Read from the weights, because a model's `set_weights` tells its layers nothing."""
-        if not self._known_adapted and self._books is not None:
+        if not self._known_adapted and self._books is not None and all(map(keras_internals.holds_value, self.weights)):
             with fusion.outside_tracing(), keras.StatelessScope(initialize_variables=False):
                 mean, variance, count = (ops.convert_to_numpy(weight.value) for weight in self.weights)
             self._known_adapted = bool(count or mean.any() or (variance != 1).any())
@@ -171,7 +175,7 @@ class DataNormalization(WithBookkeeping, keras.layers.Normalization):
     @property
     def variables(self) -> list[Any]:
         # On JAX, `fit` takes the values out of the variables before it traces `call`. It lists them first.
-        if keras.backend.backend() == "jax" and not keras_internals.in_symbolic_call():
+        if keras.backend.backend() == "jax":
             self._is_adapted()
         return super().variables
 

@@ -17,7 +17,7 @@ Axes = tuple[int, ...]
 
 def working_dtype(layer: Any) -> str:
     """Statistics in half precision overflow, and inputs cast to it lose their differences."""
-    return "float64" if layer.variable_dtype == "float64" else "float32"
+    return "float64" if layer.dtype_policy.variable_dtype == "float64" else "float32"
 
 
 def along(weight: Any, sizes: Mapping[int, int], x: Any, absent: float = 0.0) -> Any:

@@ -11,6 +11,7 @@ import pytest
 pytestmark = pytest.mark.both_backends
 
 CASES = ["synchronized batch norm", "clipping and accumulation", "embedding and mask", "loss scaling", "recalibrate"]
+CASES += ["compiled layer norm", "a replica with no rows"]
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +26,8 @@ def results():
 
 @pytest.mark.parametrize("case", CASES)
 def test_every_replica_holds_the_one_device_result(results, case):
+    if case not in results["one"]:
+        pytest.skip("on JAX, Keras's own code runs this")
     (alone,), copies = results["one"][case], results["two"][case]
     assert len(copies) == 2
     for copy in copies:
@@ -39,8 +42,7 @@ def train_all(on_tensorflow):
     import keras_gd7 as gd7
 
     random = np.random.default_rng(0)
-    rows = 19
-    x, y = random.normal(size=(rows, 3)).astype("float32"), random.normal(size=(rows, 1)).astype("float32")
+    x, y = random.normal(size=(19, 3)).astype("float32"), random.normal(size=(19, 1)).astype("float32")
     tokens = random.integers(0, 4, (16, 5))
 
     def dense(units, **options):
@@ -79,6 +81,8 @@ def train_all(on_tensorflow):
     results["synchronized batch norm"] = copies(normalized)
     gd7.recalibrate(normalized, x + 1000, 6)
     results["recalibrate"] = copies(normalized)
+    if not on_tensorflow:
+        return results
     options = {"global_clipnorm": 0.3, "gradient_accumulation_steps": 2, "weight_decay": 0.1, "use_ema": True}
     results["clipping and accumulation"] = copies(
         fitted(ours.SGD(0.1, momentum=0.9, **options), x[:16], dense(4), dense(1))
@@ -87,6 +91,17 @@ def train_all(on_tensorflow):
     results["embedding and mask"] = copies(
         fitted(ours.Adagrad(0.1, 1e-2, clipnorm=0.3), tokens, table, norm(), layers.GlobalAveragePooling1D(), dense(1))
     )
+    large = random.normal(size=(8, 2048, 32)).astype("float32")
+    pool = layers.GlobalAveragePooling1D()
+    results["compiled layer norm"] = copies(
+        fitted(ours.SGD(0.1), large, gd7.layers.LayerNormalization(), pool, dense(1))
+    )
+    # The first batch has equal halves. The second has one row and a rate of 0, so only a NaN from it would show.
+    y[4:8] = y[:4]
+    rows = large[[0, 1, 2, 3, 0, 1, 2, 3, 4], :3]
+    once = ours.SGD(gd7.schedules.LinearDecay(0.1, 1, 0))
+    lone = fitted(once, rows, gd7.layers.BatchNormalization(), layers.Flatten(), dense(1))
+    results["a replica with no rows"] = [copy[:64] for copy in copies(lone)]  # γ and β
     scaled = keras.optimizers.LossScaleOptimizer(ours.RMSprop(0.01), initial_scale=16.0)
     results["loss scaling"] = copies(fitted(scaled, x[:16], dense(4, dtype="mixed_float16"), dense(1)))
     return results

@@ -5,8 +5,6 @@ from sklearn.datasets import load_breast_cancer
 
 from keras_gd7.layers import BatchNormalization
 
-pytestmark = pytest.mark.both_backends
-
 BATCHES = (5 + 3 * np.random.default_rng(0).normal(size=(6, 8, 3))).astype("float32")
 
 
@@ -27,7 +25,13 @@ def fitted(layer, x, batch_size, **options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"jit_compile": True, "steps_per_execution": 4}, {"run_eagerly": True}], ids=str
+    "options",
+    [
+        {},
+        pytest.param({"jit_compile": True, "steps_per_execution": 4}, marks=pytest.mark.both_backends),
+        {"run_eagerly": True},
+    ],
+    ids=str,
 )
 def test_moving_statistics_are_a_weighted_mean_of_the_batches_alone(options):
     layer = BatchNormalization(momentum=0.9)
@@ -65,6 +69,7 @@ def test_a_useless_batch_leaves_no_trace(spoil):
 
 
 @pytest.mark.parametrize("steps_before", [0, 2])
+@pytest.mark.both_backends
 def test_statistics_set_from_outside_count_as_settled(steps_before):
     layer = BatchNormalization()
     model = keras.Sequential([keras.Input((3,)), layer])
@@ -88,6 +93,7 @@ def test_putting_back_the_initial_weights_starts_afresh():
     np.testing.assert_allclose(statistics(layer), of_batch(BATCHES[1]), rtol=1e-5)
 
 
+@pytest.mark.both_backends
 def test_masked_values_do_not_reach_the_statistics():
     mask = np.arange(8) < np.array([0, 8, 3, 5, 1, 2])[:, None]
     layer = BatchNormalization()

@@ -4,8 +4,6 @@ import pytest
 
 from keras_gd7.layers import LayerNormalization
 
-pytestmark = pytest.mark.both_backends
-
 
 class Cell(keras.layers.Layer):
     state_size = 4

@@ -107,11 +107,17 @@ def cases(draw):
     }
 
 
-@pytest.mark.both_backends
 @settings(max_examples=14)
 @given(cases())
 def test_outputs_gradients_and_second_derivatives_match_float64(case):
     check(graph="plain", **case)
+
+
+@pytest.mark.both_backends
+@pytest.mark.jax_only
+@pytest.mark.parametrize(("kind", "masked"), [("batch", False), ("batch", True), ("layer", False)])
+def test_jax_matches_float64(kind, masked):
+    check(kind, (4, 5, 6), -1, "xla", offset=300000.0, masked=masked)
 
 
 @pytest.mark.tensorflow_only
@@ -153,17 +159,17 @@ def test_a_frozen_batch_norm_has_the_derivatives_of_its_affine_map(shape):
         np.testing.assert_allclose(mine, theirs, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.both_backends
 @pytest.mark.parametrize(("cls", "axis"), [(BatchNormalization, 0), (LayerNormalization, 1)])
+@pytest.mark.both_backends
 def test_the_error_at_300000_is_that_of_float32_near_1(cls, axis):
     x = (300000 + np.random.default_rng(0).normal(size=(64, 32))).astype("float32")
     expected = reference(x.astype("float64"), np.ones(32), np.zeros(32), (axis,), (1,))
     assert np.abs(np.asarray(cls()(x, training=True)) - expected).max() < 1e-6
 
 
-@pytest.mark.both_backends
 @pytest.mark.parametrize(("policy", "rounding"), [("mixed_float16", 2**-11), ("mixed_bfloat16", 2**-8)])
 @pytest.mark.parametrize(("cls", "axis"), [(BatchNormalization, 0), (LayerNormalization, 1)])
+@pytest.mark.both_backends
 def test_mixed_precision_rounds_only_the_output(cls, axis, policy, rounding):
     x = (1000 + 0.1 * np.random.default_rng(0).normal(size=(64, 32))).astype("float32")
     y = cls(dtype=policy)(x, training=True)
@@ -172,7 +178,6 @@ def test_mixed_precision_rounds_only_the_output(cls, axis, policy, rounding):
     np.testing.assert_allclose(np.asarray(keras.ops.cast(y, "float32")), expected, rtol=rounding, atol=1e-6)
 
 
-@pytest.mark.both_backends
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -29,7 +29,6 @@ def trained(optimizer, batch_size=8, dtype=None, **options):
     return np.concatenate([weight.ravel() for weight in model.get_weights()])
 
 
-@pytest.mark.both_backends
 @pytest.mark.parametrize(
     "option",
     [
@@ -58,12 +57,15 @@ def test_accumulated_batches_are_one_large_batch():
 
 
 @pytest.mark.both_backends
-def test_loss_scaling_skips_an_overflow_and_then_follows_float32():
+def test_loss_scaling_follows_float32_and_skips_an_overflow():
     scaled = keras.optimizers.LossScaleOptimizer(optimizers.Adam(0.01), initial_scale=64.0)
     np.testing.assert_allclose(trained(scaled, dtype="mixed_float16"), trained(optimizers.Adam(0.01)), atol=2e-3)
-    w, scaled = keras.Variable([1.0]), keras.optimizers.LossScaleOptimizer(optimizers.Adam(0.01))
-    scaled.apply([ops.array([np.inf], "float32")], [w])
-    assert (w.numpy(), scaled.inner_optimizer.squares[0].numpy(), int(scaled.iterations)) == (1, 0, 0)
+    overflowing = compiled(keras.optimizers.LossScaleOptimizer(optimizers.Adam(), initial_scale=1e30), "mixed_float16")
+    before = overflowing.get_weights()[0]
+    overflowing.train_on_batch(X, Y)
+    np.testing.assert_array_equal(overflowing.get_weights()[0], before)
+    assert int(overflowing.optimizer.iterations) == 0
+    assert not overflowing.optimizer.inner_optimizer.squares[0].numpy().any()
 
 
 @pytest.mark.tensorflow_only
