@@ -18,6 +18,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from tb_plugin.records import Course, Signal
 from tb_plugin.writer import RecordWriter
 from tests.tb_plugin import samples, serving
 
@@ -41,9 +42,18 @@ RECEIVED = """performance.getEntriesByType("resource").filter((each) => each.ini
   .reduce((sum, each) => sum + each.encodedBodySize, 0)"""
 
 
+def as_a_monitor_writes(record):
+    """Adds the fields that diagnosis stores and the tab has to read past."""
+    stretch = 1 << (record.step // 16).bit_length()
+    steps = tuple(range(stretch, record.step + 1, stretch))
+    course = Course(0, steps, tuple(round(2 / (1 + step / 70), 6) for step in steps), (0.01,) * len(steps))
+    signal = Signal(len(LAYERS), LAYERS[0], LAYERS[-1], record.loss, record.sharpness) if record.step % 20 else None
+    return dataclasses.replace(record, course=course, signal=signal, noise_loss=record.loss / 7)
+
+
 def build(logdir, count):
     """Writes one run, with one spike in its loss, and links it under twenty names."""
-    records = samples.healthy(count + 1, LAYERS)
+    records = [as_a_monitor_writes(record) for record in samples.healthy(count + 1, LAYERS)]
     records[count // 3] = dataclasses.replace(records[count // 3], loss=SPIKE)
     samples.write(logdir / "run00", records[:-1])
     for run in range(1, RUNS):

@@ -93,8 +93,8 @@ def encoder(hint: Any) -> Convert:
 
 
 def _is_repeated(hint: Any) -> bool:
-    """A run's setup and its findings are mostly the same from one record to the next."""
-    return _is_dataclass(typing.get_args(hint)[0] if typing.get_origin(hint) is tuple else hint)
+    """A run's setup, findings and the like are mostly the same from one record to the next."""
+    return _is_dataclass(typing.get_args(hint)[0] if typing.get_origin(hint) is tuple else _optional(hint) or hint)
 
 
 def _remembering(convert: Convert) -> Convert:

@@ -41,15 +41,14 @@ def train(logdir):
     run("momentum", keras.optimizers.SGD(0.02, momentum=0.9))
     run("rate-too-high", keras.optimizers.SGD(1.0, momentum=0.9))
     run("deep-sigmoid", keras.optimizers.SGD(0.1), widths=(32,) * 11, activation="sigmoid")
-    if hasattr(gd7.callbacks, "StabilityGuard"):
-        run("guarded", keras.optimizers.SGD(1.0, momentum=0.9), guarded=True)
+    run("guarded", keras.optimizers.SGD(1.0, momentum=0.9), guarded=True)
 
 
 def save(tab, name):
     tab.page.mouse.move(0, 0)
     tab.frame.evaluate("document.activeElement.blur()")
     picture = Image.open(io.BytesIO(tab.page.screenshot())).convert("RGB")
-    picture.quantize(256, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE).save(HERE / f"{name}.png", optimize=True)
+    picture.save(HERE / f"{name}.png", optimize=True)
 
 
 def tick(tab, *runs):
@@ -62,16 +61,17 @@ def tick(tab, *runs):
 def photograph(logdir):
     with serving.tensorboard(logdir) as server, serving.chromium() as browser:
         server.wait_for_runs(len(list(logdir.iterdir())))
-        with serving.open_tab(browser, server.url, width=1200, height=860) as tab:
+        with serving.open_tab(browser, server.url, width=1200, height=830) as tab:
             save(tick(tab, "adam", "momentum").view("Learning rates"), "rates")
             save(tick(tab, "guarded", "momentum").view("Stability"), "stability")
             tick(tab, "deep-sigmoid").view("Layers").frame.get_by_role("combobox", name="Measure").select_option(
                 "gradient_norm"
             )
+            tab.page.set_viewport_size({"width": 1200, "height": 592})
             save(tab.settle(), "layers")
-            tab.page.set_viewport_size({"width": 1200, "height": 730})
+            tab.page.set_viewport_size({"width": 1200, "height": 700})
             save(tick(tab, "adam", "momentum", "rate-too-high").view("Overview"), "overview")
-        with serving.open_tab(browser, server.url, width=1200, height=960, dark=True) as tab:
+        with serving.open_tab(browser, server.url, width=1200, height=985, dark=True) as tab:
             save(tick(tab, "momentum").view("Spectrum"), "spectrum")
 
 

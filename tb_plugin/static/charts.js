@@ -22,6 +22,12 @@ export const loss = {
   scale: "log",
   fields: ["loss"],
   lines: (run) => [field(run, "loss", "Loss"), field(run, "validation_loss", "Validation", "dashed")],
+  // A short run has few records, but its last one tells how the loss went in between.
+  trail({ latest, count }) {
+    if (!latest?.course || latest.course.steps.length <= count) return undefined;
+    const values = latest.course.losses.map(Number);
+    return { steps: latest.course.steps, line: { label: "Reported by fit", values, style: "dotted", reference: true } };
+  },
 };
 
 /** @type {Spec} */

@@ -29,6 +29,12 @@ export class Dashboard extends EventTarget {
     this.source = source;
   }
 
+  /** What a chart says while it waits. */
+  get progress() {
+    const ready = this.runs.filter((run) => run.revision !== null).length;
+    return ready > 0 && ready < this.runs.length ? `Loading… ${ready} of ${this.runs.length} runs` : "Loading…";
+  }
+
   /** The runs that pass the filter. */
   get listed() {
     const matches = matcher(this.state.runFilter);
@@ -115,9 +121,11 @@ export class Dashboard extends EventTarget {
     }
     const listing = await this.source.runs();
     const results = await Promise.allSettled(
-      this.#keep(listing).map(
-        (run, place) => run.revision === listing[place].revision || run.catchUp(listing[place].revision),
-      ),
+      this.#keep(listing).map(async (run, place) => {
+        if (run.revision === listing[place].revision) return;
+        await run.catchUp(listing[place].revision);
+        if (this.loaded !== "records") this.changed();
+      }),
     );
     this.loaded = "records";
     const failure = results.find((result) => result.status === "rejected");

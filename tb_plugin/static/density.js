@@ -63,6 +63,7 @@ export async function drawDensity(card, run, spectrum) {
     keyEntry("band", `Density, blurred by ${number(width, 2)}`),
     extremes.length > 0 && keyEntry("diamond", "Largest and smallest eigenvalues"),
   );
+  card.showNotes(["This is a random estimate: the heights of lone peaks are rough."]);
   await card.plot(traces, {
     height: 250,
     margin: { l: 52, r: 12, t: 10, b: 34 },

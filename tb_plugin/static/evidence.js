@@ -24,7 +24,10 @@ const EVIDENCE = new Map([
 
 /** Goes to a finding's step and layer. @param {Dashboard} dashboard @param {Run} run @param {Finding} finding */
 export function showEvidence(dashboard, run, { code, step, layer }) {
-  const [view, chart, measure] = EVIDENCE.get(code) ?? (layer ? ["layers", "heat-map"] : ["overview", "loss"]);
+  const usual = EVIDENCE.get(code);
+  // An optimizer without a step rule has no ratio.
+  const known = usual?.[1] === "ratio" && run.last("stability_ratio") === null ? undefined : usual;
+  const [view, chart, measure] = known ?? (layer ? ["layers", "heat-map"] : ["overview", "loss"]);
   dashboard.destination = chart;
   dashboard.set({
     view,

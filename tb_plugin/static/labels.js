@@ -5,8 +5,8 @@ import { words } from "./format.js";
 
 /** Each verdict has a sign of its own, so that none rests on colour alone. */
 const VERDICTS = new Map([
-  ["diverging", { tone: "error", sign: "✕", meaning: "The loss is growing, collapsed or no longer a number." }],
-  ["stalled", { tone: "warning", sign: "!", meaning: "The loss has stopped falling too early." }],
+  ["diverging", { tone: "error", sign: "✕", meaning: "The loss has blown up." }],
+  ["stalled", { tone: "warning", sign: "!", meaning: "The loss is not falling, though it should be." }],
   ["unknown", { tone: "unknown", sign: "?", meaning: "The records so far cannot decide." }],
   ["noise_limited", { tone: "good", sign: "✓", meaning: "Healthy: gradient noise sets the pace." }],
   ["edge_of_stability", { tone: "good", sign: "✓", meaning: "Healthy: curvature sits at the optimizer's limit." }],

@@ -29,6 +29,7 @@ const HEIGHT = 230;
  * @property {string[]} fields The fields whose notes explain a gap.
  * @property {(run: Run) => Line[]} lines
  * @property {(run: Run) => Band} [band]
+ * @property {(run: Run) => { line: Line, steps: number[] } | undefined} [trail] A line with steps of its own.
  * @property {{ value: number, label: string }} [level] A horizontal line that holds for every run.
  * @property {(run: Run) => boolean} [applies] The card is hidden when it applies to no run.
  * @property {(run: Run) => number[]} [steps] For lines that are not one value for each record.

@@ -79,7 +79,7 @@ export class Card {
    */
   needsDrawing(inputs) {
     if (!("Plotly" in window) || this.dashboard.loaded !== "records") {
-      this.showText(failure || "Loading…");
+      this.showText(failure || this.dashboard.progress);
       return false;
     }
     const signature = JSON.stringify([inputs, this.dashboard.dark, this.element.clientWidth]);

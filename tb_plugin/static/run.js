@@ -13,7 +13,17 @@ const COMES_WITH = new Map([
   ["batch_sharpness", "minibatch"],
   ["noise_scale", "minibatch"],
   ["relative_update", "realised_learning_rate"],
+  ["activation_variance", "activation_mean"],
+  ["dead_share", "activation_mean"],
+  ["duplicate_share", "signal"],
+  ["activation_mean", "signal"],
 ]);
+
+/** A field, then the measurements that it depends on. @param {string} field @returns {string[]} */
+function causes(field) {
+  const next = COMES_WITH.get(field);
+  return next ? [field, ...causes(next)] : [field];
+}
 
 /** One run's records, as far as they have arrived. */
 export class Run {
@@ -177,8 +187,7 @@ export class Run {
 
   /** Why a field has no value. @param {...string} fields */
   whyMissing(...fields) {
-    const causes = [...fields, ...fields.flatMap((field) => COMES_WITH.get(field) ?? []), "record"];
-    const note = causes.map((field) => this.notes.get(field)).find(Boolean);
+    const note = [...fields.flatMap(causes), "record"].map((field) => this.notes.get(field)).find(Boolean);
     return note?.replace(/^Not measured: /, "") ?? "No record of this run has it yet.";
   }
 }

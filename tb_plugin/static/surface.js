@@ -4,6 +4,8 @@ import { number } from "./format.js";
 import { axis, axisTitle } from "./plot.js";
 
 const LEVELS = 14;
+const MAX_ASPECT = 2.5;
+const UNEQUAL = "The two axes have different scales.";
 const MODEL_POINTS = 61;
 const SUBSCRIPTS = ["₁", "₂"];
 
@@ -29,6 +31,10 @@ export async function drawSurfaces(trueCard, modelCard, surface) {
   const [fineXs, fineYs] = [finer(xs), finer(ys)];
   const predicted = fineYs.map((y) => fineXs.map((x) => Number(surface.centre) + rise(0, x) + rise(1, y)));
 
+  // Equal scales show the true shape of the contours, unless that would leave only a sliver.
+  const aspect = (xs[xs.length - 1] - xs[0]) / (ys[ys.length - 1] - ys[0]);
+  const stretch = aspect > 1 / MAX_ASPECT && aspect < MAX_ASPECT ? 1 : aspect;
+  for (const card of [trueCard, modelCard]) card.showNotes(stretch === 1 ? [] : [UNEQUAL]);
   const [low, high] = [Math.min(...finite), Math.max(...finite)];
   const size = (high - low || Math.abs(high) || 1) / LEVELS;
   /** @param {Card} card @param {number[]} x @param {number[]} y @param {(number | null)[][]} z */
@@ -59,8 +65,7 @@ export async function drawSurfaces(trueCard, modelCard, surface) {
         constrain: "domain",
       }),
     );
-    // A square plot, so that the shape of the contours does not follow the window.
-    Object.assign(yaxis, { scaleanchor: "x", scaleratio: (x[x.length - 1] - x[0]) / (y[y.length - 1] - y[0]) });
+    Object.assign(yaxis, { scaleanchor: "x", scaleratio: stretch });
     const annotations = [arrow(0, 0.6 * Math.max(...x), 0), arrow(1, 0, 0.6 * Math.max(...y))].flat();
     return card.plot([contour, centre], {
       height: 320,
@@ -71,7 +76,8 @@ export async function drawSurfaces(trueCard, modelCard, surface) {
     });
   };
   await draw(trueCard, xs, ys, loss);
-  if (finite.length < loss.flat().length) trueCard.showNotes(["Blank parts have a NaN or infinite loss."]);
+  if (finite.length < loss.flat().length)
+    trueCard.showNotes(["Blank parts have a NaN or infinite loss.", ...(stretch === 1 ? [] : [UNEQUAL])]);
   if (predicted.flat().every(Number.isFinite)) await draw(modelCard, fineXs, fineYs, predicted);
   else modelCard.showText("The gradient or the curvature is not a number here");
 }

@@ -50,6 +50,13 @@ export function compose(dashboard, spec, drawn, log) {
         place >= 0 && !drawable(Number(line.values[kept[place]]), false);
       for (const index of kept.filter((_, place) => isBroken(place) && !isBroken(place - 1))) broken.add(steps[index]);
     }
+    const trail = spec.trail?.(run);
+    if (trail) {
+      const indices = visible(trail.steps, trail.line.values, range);
+      curves.push(lineTrace(run.name, colour, trail.line, trail.steps, indices, log));
+      key.set(trail.line.label, trail.line.style);
+      spans.push(indices.map((index) => Number(trail.line.values[index])).filter((value) => drawable(value, log)));
+    }
     if (band) {
       const kept = thin(visible(steps, band.high, range), band.high, buckets);
       bands.push(bandTrace(run.name, colour, band, steps, kept, log));

@@ -49,7 +49,7 @@
  * @property {Setup} setup
  * @property {Record<string, string>} notes
  * @property {Stored} [loss]
- * @property {Stored} [stability_ratio]
+ * @property {{ steps: number[], losses: Stored[] }} [course] The mean loss of each stretch of training.
  */
 
 /**

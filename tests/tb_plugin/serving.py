@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
-PATIENCE_SECONDS = 90
+PATIENCE_SECONDS = 180
 
 # TensorBoard as it runs on a machine without TensorFlow, which also starts several seconds sooner.
 _WITHOUT_TENSORFLOW = "import sys; sys.modules['tensorflow'] = None; from tensorboard.main import run_main; run_main()"

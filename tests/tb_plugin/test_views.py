@@ -8,7 +8,7 @@ import math
 import numpy as np
 import pytest
 
-from tb_plugin.records import Record
+from tb_plugin.records import Course, Record
 from tests.tb_plugin import samples, serving
 
 ODD_RUN = "=cmd() <img src=x onerror=document.title='ran'> 実験/a&b #1"
@@ -22,6 +22,15 @@ RUNS = {
     "too high": samples.diverged(),
     "deep": samples.healthy(4, DEEP),
     "spiky": SPIKY,
+    "short": [
+        Record(0, loss=2.0),
+        Record(
+            30,
+            loss=0.5,
+            course=Course(0, (10, 20, 30), (1.8, 7.0, 0.6), (0.1,) * 3),
+            findings=(dataclasses.replace(samples.TOO_HIGH, advice="Give 'a`b`' `rate=<1>`."),),
+        ),
+    ],
     "bounded": [
         Record(0, sharpness=1.0),
         Record(5, sharpness=2.0, notes={"sharpness": "A lower bound."}),
@@ -97,6 +106,14 @@ def test_the_overview_leads_with_the_gravest_run_and_its_advice(tab):
     validation = tab.trace("loss", "Validation", "momentum")
     assert (validation["x"], validation["y"]) == (list(range(0, 400, 50)), column(MOMENTUM, "validation_loss"))
     assert [(shape["y0"], shape["y1"]) for shape in shapes(tab, "ratio", "level")] == [(1, 1)]
+
+
+def test_a_run_of_two_records_shows_the_loss_between_them_and_its_finding_leads_there(tab):
+    trail = tab.only("short").trace("loss", "Reported by fit", "short")
+    assert (trail["x"], trail["y"]) == ([10, 20, 30], [1.8, 7.0, 0.6])
+    assert (tab.text(".advice"), tab.text(".advice code")) == (["What to change: Give 'a`b`' rate=<1>."], ["rate=<1>"])
+    tab.frame.get_by_role("button", name="Show at step 30").click()
+    assert tab.settle().frame.evaluate("document.activeElement.id") == "chart-loss"
 
 
 def test_a_blow_up_is_marked_and_does_not_flatten_the_other_runs(tab):

@@ -117,7 +117,14 @@ function finding(dashboard, run, found) {
       layer && h("code", {}, layer),
       h("button", { class: "link", "data-key": `${run.name} ${code} ${layer}` }, `Show at step ${whole(step)}`),
     ),
-    h("p", { class: "message" }, message),
-    advice && h("p", { class: "advice" }, h("strong", {}, "What to change: "), advice),
+    h("p", { class: "message" }, withCode(message)),
+    advice && h("p", { class: "advice" }, h("strong", {}, "What to change: "), withCode(advice)),
   );
+}
+
+/** A sentence whose `quoted` words are set as code. A backtick inside a word, as in a name, stays. @param {string} text */
+function withCode(text) {
+  return text
+    .split(/(?<=^|[\s(])`([^`]+)`(?=$|[\s.,;:)])/)
+    .map((part, place) => (place % 2 ? h("code", {}, part) : part));
 }
