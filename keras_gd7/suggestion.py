@@ -26,7 +26,7 @@ def suggest_learning_rate(
     data: Any,
     batch_size: int | None,
     *,
-    trial_steps: int = 100,
+    trial_steps: int = 300,
     loss_fn: LossFunction | None = None,
     optimizer: keras.Optimizer | None = None,
     variables: Sequence[keras.Variable] | None = None,
@@ -41,7 +41,7 @@ def suggest_learning_rate(
     Args:
         data: What you give `fit`: `x`, `(x, y)`, `(x, y, sample_weight)`, a `tf.data.Dataset` or a `PyDataset`.
         batch_size: The training batch size, or `None` for that of a dataset.
-        trial_steps: The updates in each trial. Raise it for a model that is slow to start learning.
+        trial_steps: The updates in the longest trials. The whole search takes four to seven times as many.
         loss_fn: `loss_fn(model, x, y, sample_weight)`, the objective of a custom `train_step`.
         optimizer: The optimizer to suggest for, if it is not `model.optimizer`.
         variables: The variables which that optimizer trains.
@@ -54,12 +54,8 @@ def suggest_learning_rate(
     task = Task(data, batch_size, loss_fn, class_weight, 0.0, optimizer, variables, seed)
     trial_steps = arguments.count("trial_steps", trial_steps, minimum=10)
     optimizer = task.optimizer_of(model)
-    ground = Ground(model, task, step_rules.unwrap(optimizer).gradient_accumulation_steps or 1)
-    return suggest(ground, Trials(ground, optimizer), trial_steps)
-
-
-def suggest(ground: Ground, trials: Trials, trial_steps: int) -> float:
-    weights = ground.layout.read()
+    ground = Ground(model, task, trial_steps, step_rules.unwrap(optimizer).gradient_accumulation_steps or 1)
+    trials, weights = Trials(ground, optimizer), ground.layout.read()
     if place := describe_bad_row(ground, weights):
         raise ValueError(f"No learning rate can train on `data`, because {place}. Remove or fill such values.")
     slope, loss = Slope(ground, trials.fresh_optimizer, weights), ground.loss(weights)
@@ -69,8 +65,8 @@ def suggest(ground: Ground, trials: Trials, trial_steps: int) -> float:
             "finite. Check the initializers and the loss; `gd7.diagnose` may name the cause."
         )
     start = Outcome(loss, ground.skill(weights, loss))
-    trial = functools.partial(trials.run, weights, updates=trial_steps)
-    rate = search.best_rate(trial, slope.critical_rate(_HIGHEST_START), start)
+    trial = functools.partial(trials.run, weights)
+    rate = search.best_rate(trial, trial_steps, slope.critical_rate(_HIGHEST_START), start)
     rate = ground.devices.chiefs([math.nan if rate is None else rate])[0]
     if math.isnan(rate):
         raise ValueError("Every trial run diverged, however low its rate. `gd7.diagnose` may name the cause.")

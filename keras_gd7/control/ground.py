@@ -23,8 +23,7 @@ from keras_gd7.measure.sample import draw
 
 _JUDGED_ROWS = 256
 _MOST_JUDGED_BATCHES = 8
-_POOL_BATCHES = 72
-_POOL_ROWS = 16_384
+_POOL_ROWS = 40_000
 _POOL_BYTES = 2**27
 
 
@@ -72,15 +71,17 @@ class Ground:
 
     Attributes:
         judge: The loss on a fixed sample. Trials do not train on it, unless the data has only a few batches.
-        lessons: One objective for each update of a trial, to be taken in turn.
+        lessons: One objective for each of a trial's `updates`, or fewer that it goes through again.
     """
 
-    def __init__(self, model: keras.Model, task: Task, accumulation: int = 1, steps: int | None = None) -> None:
+    def __init__(
+        self, model: keras.Model, task: Task, updates: int, accumulation: int, steps: int | None = None
+    ) -> None:
         self.source = Source(task.data, class_weight=task.class_weight, validation_split=task.validation_split)
         first = next(iter(self.source))
         size = task.batch_size or count_rows(first)
         affordable = min(_POOL_ROWS, _POOL_BYTES * count_rows(first) // max(count_bytes(first), 1))
-        rows = max(min(_POOL_BATCHES * size * accumulation, affordable), min(4 * size, _POOL_ROWS))
+        rows = max(min((updates * accumulation + _MOST_JUDGED_BATCHES) * size, affordable), min(4 * size, _POOL_ROWS))
         sample = draw(self.source, task.batch_size, rows, task.seed, steps)
         pool = sample.probe
         # A short last batch would be a noisier step than training takes.

@@ -27,9 +27,11 @@ from tb_plugin.records import Intervention
 
 # In updates: between two rises of the warm-up, and at least between two checks.
 _STAGE = 4
-_GAP_PER_JUDGED_BATCH = 24
-_TRIAL_UPDATES = (32, 100)
-_TRIAL_SHARE = 1 / 40
+_GAP_PER_JUDGED_BATCH = 32
+_SHORT_TRIAL, _LONG_TRIAL = (32, 100), 200
+_SHORT_TRIAL_SHARE = 1 / 40
+# A schedule's own warm-up and decay let it peak well above the best constant rate.
+_SCHEDULE_LEEWAY = 10.0
 _CUT, _DEEP_CUT = 3.0, 10.0
 _MOST_CUT = 3000.0
 
@@ -40,7 +42,7 @@ class Rig:
     def __init__(self, model: keras.Model, task: Task, steps_per_epoch: int | None) -> None:
         self.optimizer = task.optimizer_of(model)
         self.accumulation = step_rules.unwrap(self.optimizer).gradient_accumulation_steps or 1
-        self.ground = Ground(model, task, self.accumulation, steps_per_epoch)
+        self.ground = Ground(model, task, _LONG_TRIAL, self.accumulation, steps_per_epoch)
         if not self.optimizer.built:
             with self.ground.devices.scope(), keras.name_scope(self.optimizer.name):
                 self.optimizer.build(self.ground.layout.variables)
@@ -136,28 +138,32 @@ class Pilot:
         critical = ceiling = peak
         try:
             critical = Slope(self._ground, self.rig.optimizer, weights).critical_rate(4 * peak)
-            updates = self._trial_updates()
             start = Outcome(loss, self._ground.skill(weights, loss))
-            trial = functools.partial(self.rig.trials.run, weights, updates=updates, first_rate=critical)
-            ceiling = search.ceiling(trial, peak, critical, start)
+            trial = functools.partial(self.rig.trials.run, weights, first_rate=critical / 2)
+            ceiling = search.ceiling(trial, *self._trial_updates(), peak, critical, start)
+            if self.throttle.scheduled and ceiling * _SCHEDULE_LEEWAY > peak:
+                ceiling = peak
         except Exception as error:
             message = f"keras-gd7: the guard cannot try rates out, so it will only roll back. {describe(error)}"
             warnings.warn(printable(message), stacklevel=2)
         critical, ceiling = self._ground.devices.chiefs([critical, ceiling])
         self._share = self._target = ceiling / peak
         if before * self._target > critical and self._updates() == 0:
-            self._share = critical / before
+            # Half the critical rate is the one that lowers the loss most.
+            self._share = critical / 2 / before
         if self._share == 1:
             return
         self._set_share(self._share)
-        lowered = f"in short trial runs {ceiling:.3g} trained clearly better than {peak:.3g}, so that is the top rate"
-        warming = f"the curvature allows {critical:.3g} for now, so the rate warms up from there to {ceiling:.3g}"
+        lowered = f"in short trial runs a rate of {peak:.3g} was clearly too high, so it is held to {ceiling:.3g}"
+        warming = f"the curvature allows only {critical:.3g} for now, so the rate warms up to {ceiling:.3g}"
         reasons = [lowered] * (self._target < 1) + [warming] * (self._share < self._target)
         self._report("warm_up", "; ".join(reasons), before)
 
-    def _trial_updates(self) -> int:
-        fewest, most = _TRIAL_UPDATES
-        return int(min(max((self._remaining() or 0) * _TRIAL_SHARE / self.rig.accumulation, fewest), most))
+    def _trial_updates(self) -> tuple[int, int]:
+        """The lengths of a short and a long trial."""
+        planned, (fewest, most) = (self._remaining() or 0) / self.rig.accumulation, _SHORT_TRIAL
+        short = min(max(planned * _SHORT_TRIAL_SHARE, fewest), most)
+        return int(short), int(min(max(planned / 3, short), _LONG_TRIAL) if planned else _LONG_TRIAL)
 
     def _check(self, last: bool) -> None:
         self._checked = self._batches
@@ -183,7 +189,7 @@ class Pilot:
 
     def _schedule(self) -> None:
         accumulation = self.rig.accumulation
-        gap = min(self._batches // 8, self._longest_gap) // (2 if self._health.doubts else 1)
+        gap = min(self._batches // 5, self._longest_gap) // (2 if self._health.doubts else 1)
         self._due = self._batches + max(0 if self._share < self._target else gap, _STAGE * accumulation)
         if self._end is not None and self._batches < self._end:
             self._due = min(self._due, self._end)

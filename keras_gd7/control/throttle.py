@@ -49,7 +49,7 @@ class Throttle:
 
     def __init__(self, optimizer: keras.Optimizer) -> None:
         self._optimizer = step_rules.unwrap(optimizer)
-        self._scheduled = keras_internals.has_schedule(self._optimizer)
+        self.scheduled = keras_internals.has_schedule(self._optimizer)
         self.share = 1.0
         self._asked = self._written = self._read()
         self._overwritten_each_epoch = False
@@ -60,9 +60,9 @@ class Throttle:
 
     def peak(self, batches: int | None) -> float:
         """The highest rate asked for in the next `batches`."""
-        if not self._scheduled:
+        if not self.scheduled:
             return self._asked
-        now, ahead = int(keras_internals.batches_seen(self._optimizer)), batches or _HORIZON
+        now, ahead = int(keras_internals.batches_seen(self._optimizer).numpy()), batches or _HORIZON
         offsets = np.unique(np.concatenate([np.linspace(0, ahead, 24), np.geomspace(1, ahead, 24)]).astype(int))
         return self._asked * max(keras_internals.scheduled_rate(self._optimizer, now + int(at)) for at in offsets)
 
@@ -71,7 +71,7 @@ class Throttle:
         if (wanted := self._asked * share) == self._read():
             return
         if isinstance(self._optimizer, Optimizer):
-            base = 1.0 if self._scheduled else keras_internals.scheduled_rate(self._optimizer, 0)
+            base = 1.0 if self.scheduled else keras_internals.scheduled_rate(self._optimizer, 0)
             self._optimizer.rate_factor.assign(wanted / base if base else 1.0)
         else:
             self._optimizer.learning_rate = wanted
@@ -98,4 +98,4 @@ class Throttle:
         return changed
 
     def _read(self) -> float:
-        return float(self._optimizer.rate_factor.numpy()) if self._scheduled else self.rate
+        return float(self._optimizer.rate_factor.numpy()) if self.scheduled else self.rate
