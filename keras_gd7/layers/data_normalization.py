@@ -146,7 +146,7 @@ class DataNormalization(WithBookkeeping, keras.layers.Normalization):
     def _refuse(self, bad: np.ndarray, fault: str, advice: str, features: tuple[int, ...], names: Any) -> None:
         if not bad.any():
             return
-        found = np.flatnonzero(bad).tolist()
+        found: list[Any] = np.flatnonzero(bad).tolist()
         if names:
             found = [names[index] for index in found]
         elif len(features) > 1:

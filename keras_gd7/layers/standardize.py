@@ -75,6 +75,8 @@ def partial_moments(x: Any, axes: Axes, mask: Any, total: Callable[[Any], Any]) 
         kept = total(_sum(ops.cast(mask, x.dtype), axes) * (x.shape[-1] if len(x.shape) - 1 in axes else 1))
     share = 1 / ops.maximum(kept, 1)
     rough = ops.stop_gradient(kept_sum(ops.stop_gradient(x)) * share)
+    # Besides catching overflow, this stops XLA from fusing the product into only some of the subtractions below.
+    rough = ops.where(ops.isfinite(rough), rough, 0)
     shifted = x - rough
     offset = kept_sum(shifted) * share
     centred = shifted - offset

@@ -114,9 +114,8 @@ def test_outputs_gradients_and_second_derivatives_match_float64(case):
 
 
 @pytest.mark.both_backends
-@pytest.mark.jax_only
 @pytest.mark.parametrize(("kind", "masked"), [("batch", False), ("batch", True), ("layer", False)])
-def test_jax_matches_float64(kind, masked):
+def test_under_xla_they_match_float64(kind, masked):
     check(kind, (4, 5, 6), -1, "xla", offset=300000.0, masked=masked)
 
 
@@ -128,7 +127,6 @@ def test_jax_matches_float64(kind, masked):
         ("eager", (4, 5, 6)),
         ("nested", (4, 5, 6)),
         ("nested", (32, 256, 32)),
-        ("xla", (4, 5, 6)),
         ("any length", (4, 5, 6)),
         ("plain", (32, 256, 32)),
         ("any batch", (32, 256, 32)),
