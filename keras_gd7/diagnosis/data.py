@@ -33,9 +33,11 @@ def unscaled_inputs(run: Evidence) -> Finding | None:
     distance = max(overall, uneven)
     if distance < 20:
         return None
+    # An adaptive optimizer shrugs off a shared scale if something further on keeps the outputs in range.
+    absorbed = run.now.setup.adaptive and uneven < 50 and run.level_of(run.start.loss) < 3
     return run.finding(
         "unscaled_inputs",
-        _severity(run, certain=distance > 50),
+        _severity(run, certain=distance > 50 and not absorbed),
         scale.layer,
         f"Features reach {scale.layer!r} far from unit scale. The largest, {scale.column}, has mean {scale.mean:.3g} "
         f"and standard deviation {scale.deviation:.3g}; the median deviation is {scale.typical_deviation:.3g}.",

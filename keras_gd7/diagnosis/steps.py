@@ -6,7 +6,7 @@ import math
 
 from keras_gd7.diagnosis.evidence import Evidence, reach, rounded
 from keras_gd7.diagnosis.network import dead_layer
-from tb_plugin.records import Finding, Record
+from tb_plugin.records import Finding, LayerRecord, Record
 
 _SMALL_BATCH = 8
 # Adaptive methods move each weight by about their rate, so good rates vary little from model to model.
@@ -57,8 +57,8 @@ def _harm(run: Evidence) -> str | None:
         return f"The loss went from {first:.3g} to {now:.3g}"
     if not run.poor(0.15):
         return None
-    dead = None if dead_layer(run, run.start, 0.6) else dead_layer(run, run.gauged, 0.75)
-    if dead and run.poor(0.4):
+    dead = dead_layer(run, run.gauged, 0.5 if run.level > 0.75 else 0.75)
+    if dead and run.poor(0.4) and dead[1] - (run.start.layers.get(dead[0], LayerRecord()).dead_share or 0.0) > 0.4:
         return f"{dead[1]:.0%} of the units of {dead[0]!r} have died and the loss stays at {now:.3g}"
     growth = _weight_norm(run.now) / (_weight_norm(run.start) or math.nan)
     peak = max(run.course.losses, default=first)
@@ -68,7 +68,8 @@ def _harm(run: Evidence) -> str | None:
         )
     if run.noise > 0.15 and not run.fall > 0.15:
         return f"The loss bounces around {now:.3g}, and gradient noise accounts for about {run.sampled.noise_loss:.2g}"
-    if run.poor(0.8) and reach(run.sampled) > 1.5 and not run.fall > 0.05:
+    unstable = (run.start.stability_ratio or 0.0) > 1 and reach(run.sampled) > 0.8 and run.fall < -0.05
+    if (run.poor(0.5) and unstable) or (run.poor(0.8) and reach(run.sampled) > 1.5 and not run.fall > 0.05):
         return f"The loss bounces around {now:.3g}, with steps {reach(run.sampled):.2g} times the stable size"
     return None
 
@@ -105,7 +106,7 @@ def step_size_collapsed(run: Evidence) -> Finding | None:
 def _adagrad_collapsed(run: Evidence) -> Finding | None:
     # Keras starts the sum at 0.1. While that start rules it, the rate was too low all along.
     effective = run.now.effective_learning_rate
-    if effective is None or not _is_slow(run) or math.isclose(effective, run.rate / math.sqrt(0.1), rel_tol=0.3):
+    if effective is None or not _is_slow(run) or math.isclose(effective, run.rate / math.sqrt(0.1), rel_tol=0.1):
         return None
     return run.finding(
         "step_size_collapsed",
@@ -130,22 +131,35 @@ def learning_rate_too_low(run: Evidence) -> Finding | None:
         "warning",
         None,
         f"In {run.steps:,} steps the loss went from {run.start.loss:.3g} to {run.now.loss:.3g} and has not settled. "
-        f"A rate of {run.peak_rate:.3g} takes {100 * share:.2g}% of the step that the curvature allows.",
+        f"A rate of {run.peak_rate:.3g} takes {100 * share:.2g}% of the step that curvature and noise allow.",
         f"Use learning_rate={rounded(rate)}.",
     )
 
 
 def _peak_reach(run: Evidence) -> float:
-    rate = run.sampled.learning_rate
-    return reach(run.sampled) * run.peak_rate / rate if rate else math.nan
+    """The step at the run's highest rate, as a share of what curvature and noise allow."""
+    record = run.sampled
+    if not (record.learning_rate and record.loss):
+        return math.nan
+    # A loss with kinks, such as the absolute error, has little curvature. Noise is what limits its rate.
+    return max(reach(record), 5 * (record.noise_loss or 0.0) / abs(record.loss)) * run.peak_rate / record.learning_rate
+
+
+def _bounces(run: Evidence) -> bool:
+    """Whether full-batch steps gain far less than the gradient promises, as they do across a kink."""
+    now = run.now
+    if now.setup.batch_size != now.setup.rows or not (run.halves and now.effective_learning_rate and now.gradient_norm):
+        return False
+    promised = now.effective_learning_rate * now.gradient_norm**2 * run.steps / 4
+    return run.halves[0] - run.halves[1] < 0.1 * promised
 
 
 def _is_slow(run: Evidence) -> bool:
     share = _peak_reach(run)
-    if run.warming_up or not (run.poor(0.2) and 0 < share < 0.2):
+    if run.warming_up or _bounces(run) or not (run.poor(0.2) and 0 < share < 0.2):
         return False
     began = run.level_of(run.start.loss)
-    if run.level > 0.75 and began > 0.9 and share < 0.05 and _slopes(run):
+    if began > 0.8 and run.level > (0.6 if share < 0.01 else 0.8) and _slopes(run):
         return True
     # Loss falls about evenly in the logarithm of time, and a larger rate buys time.
     return began - run.level > 0.1 and run.level * run.fall * math.log(0.5 / share) > 0.05
@@ -158,7 +172,7 @@ def _slopes(run: Evidence) -> bool:
     first, now = run.start.gradient_norm, run.now.gradient_norm
     if run.now.setup.probe_rows != run.now.setup.rows:
         return run.level > 0.97 or run.fall > 0.02
-    return bool(first and now and now > 0.02 * first)
+    return bool(first and now and now > 0.2 * first) or run.fall > 2e-4
 
 
 def ill_conditioned(run: Evidence) -> Finding | None:
