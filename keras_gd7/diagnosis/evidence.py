@@ -34,7 +34,7 @@ class Evidence:
         self.recent = history[max(first, len(history) - _WINDOW, 0) :]
         self.previous = history[-2].findings if len(history) > 1 else ()
         self.gauged = self._latest(lambda record: record.signal is not None) or self.start
-        self.sampled = self._latest(lambda record: record.noise_loss is not None) or now
+        self.sampled = self._latest(lambda record: (record.noise_loss, record.batch_sharpness) != (None, None)) or now
         self.data = self.gauged.data or DataFacts()
         self.signal = self.gauged.signal or Signal()
         self._origin = history[0]

@@ -66,7 +66,9 @@ def _harm(run: Evidence) -> str | None:
         return (
             f"The loss rose to {peak:.3g} and stays at {now:.3g}, and the weights' norm is {growth:.2g} times its first"
         )
-    if run.noise > 0.15 and not run.fall > 0.15:
+    # Noise costs nothing until the end, as a schedule or a callback may still lower the rate.
+    lasting = run.now.final or (run.level > 0.6 and not run.now.setup.scheduled)
+    if run.noise > 0.15 and lasting and not run.fall > 0.15:
         return f"The loss bounces around {now:.3g}, and gradient noise accounts for about {run.sampled.noise_loss:.2g}"
     unstable = (run.start.stability_ratio or 0.0) > 1 and reach(run.sampled) > 0.8 and run.fall < -0.05
     if (run.poor(0.5) and unstable) or (run.poor(0.8) and reach(run.sampled) > 1.5 and not run.fall > 0.05):
@@ -155,7 +157,9 @@ def _bounces(run: Evidence) -> bool:
 
 
 def _is_slow(run: Evidence) -> bool:
-    share = _peak_reach(run)
+    # Steps that are still to come are as good as a larger rate.
+    planned = 0 if run.now.final else (run.now.setup.planned_steps or 0) - run.course.first_step
+    share = _peak_reach(run) * max(1.0, planned / max(run.steps, 1))
     if run.warming_up or _bounces(run) or not (run.poor(0.2) and 0 < share < 0.2):
         return False
     began = run.level_of(run.start.loss)
@@ -178,7 +182,7 @@ def _slopes(run: Evidence) -> bool:
 def ill_conditioned(run: Evidence) -> Finding | None:
     now, setup = run.now, run.now.setup
     plain = setup.adaptive is False and not setup.momentum
-    if not (plain and run.poor(0.3) and 0.2 <= (now.stability_ratio or 0.0) < 1.2 and run.level * run.fall > 0.008):
+    if not (plain and run.poor(0.01) and 0.2 <= (now.stability_ratio or 0.0) < 1.2 and run.fall > 0.005):
         return None
     # In a valley the gradient has left the steep direction, and noise is not what holds the loss up.
     along = run.sampled.batch_sharpness if setup.batch_size == setup.rows else None
@@ -186,7 +190,7 @@ def ill_conditioned(run: Evidence) -> Finding | None:
         return None
     return run.finding(
         "ill_conditioned",
-        "warning",
+        "warning" if run.level > 0.3 and run.level * run.fall > 0.008 else "info",
         None,
         f"The loss creeps along a narrow valley: the curvature is {now.sharpness:.3g} across it, which caps the "
         f"rate, and {along:.2g} along the gradient.",

@@ -83,7 +83,11 @@ class Flow:
 
 
 def has_kernel(layer: keras.Layer) -> bool:
-    return not isinstance(layer, keras.layers.Embedding) and any(len(v.shape) > 1 for v in layer.trainable_variables)
+    """Whether the layer's input goes straight into a matrix of its own. A custom block may rescale it first."""
+    block = keras_internals.all_layers(layer) and not type(layer).__module__.startswith("keras.")
+    return not (block or isinstance(layer, keras.layers.Embedding)) and any(
+        len(v.shape) > 1 for v in layer.trainable_variables
+    )
 
 
 def observe(objective: Objective, weights: Weights, layers: bool = True) -> Flow:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_gd7.measure.batches import Batch, arrays_of, count_bytes, count_rows, take
@@ -37,7 +38,7 @@ class Inspection:
     """
 
     def __init__(self, data: Any, in_order: bool) -> None:
-        self.in_order = in_order
+        self.in_order = in_order and not _may_reshuffle(data)
         self.rows = 0
         self.bad_rows = 0
         self.bad_value: BadValue | None = None
@@ -90,6 +91,13 @@ class Inspection:
 
 
 _ROLES = ("x", "y", "sample_weight")
+
+
+def _may_reshuffle(data: Any) -> bool:
+    """A `PyDataset` shuffles in its epoch hooks, which have not run yet."""
+    base = keras.utils.PyDataset
+    hooks = ("on_epoch_begin", "on_epoch_end")
+    return isinstance(data, base) and any(getattr(type(data), hook) is not getattr(base, hook) for hook in hooks)
 
 
 def _parts(data: Any) -> tuple:

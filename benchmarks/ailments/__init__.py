@@ -1,0 +1,1 @@
+"""The tasks, runs and planted faults behind `benchmarks/diagnosis.py`."""

@@ -1,0 +1,183 @@
+"""The rules as pure functions, on records written out here."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from keras_gd7.diagnosis import assess
+from tb_plugin import codec
+from tb_plugin.records import (
+    VERDICTS,
+    Course,
+    DataFacts,
+    InputScale,
+    LayerRecord,
+    Record,
+    Setup,
+    Signal,
+    TargetScale,
+)
+
+SETUP = Setup(optimizer="SGD", momentum_form="none", momentum=0.0, adaptive=False, batch_size=64, rows=9000)
+SIGNAL = Signal(3, "a", "c", 1.0, 1.0, chain=True)
+
+
+def record(step, loss, losses=(), rates=None, planned=800, **fields):
+    steps = tuple(step * (index + 1) // len(losses) for index in range(len(losses)))
+    usual = {
+        "learning_rate": 0.1,
+        "stability_ratio": 0.3,
+        "gradient_norm": 1.0,
+        "setup": dataclasses.replace(SETUP, planned_steps=planned),
+        "data": DataFacts(chance_loss=2.0),
+        "signal": SIGNAL,
+        "course": Course(0, steps, tuple(losses), rates or (0.1,) * len(losses)) if step else None,
+        "final": step == planned,
+    }
+    return Record(step, loss=loss, **{**usual, **fields})
+
+
+def judged(*records):
+    history = []
+    for each in records:
+        history.append(each)
+        verdict, findings = assess(history)
+        history[-1] = dataclasses.replace(each, verdict=verdict, findings=findings)
+    return history
+
+
+def outcome(*records):
+    last = judged(*records)[-1]
+    return last.verdict, [finding.code for finding in last.findings if finding.severity != "info"]
+
+
+START = record(0, 2.0)
+FALLING = (1.8, 1.2, 0.7, 0.4, 0.3, 0.2, 0.15, 0.1)
+SLOW = (1.9, 1.8, 1.7, 1.6, 1.5, 1.4, 1.3, 1.2)
+
+
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [
+        (record(800, 0.1, FALLING), ("stable", [])),
+        (record(800, 0.1, FALLING, stability_ratio=1.05), ("edge_of_stability", [])),
+        (record(800, 0.1, FALLING, batch_sharpness=18.0), ("noise_limited", [])),
+        (record(800, 2.0, [2.0] * 8), ("stalled", [])),
+        (record(17, math.nan), ("diverging", ["learning_rate_too_high"])),
+        (record(800, None), ("unknown", [])),
+        # One spike, and a plateau at the start, are no failures.
+        (record(200, 60.0, (*FALLING[:7], 30.0), stability_ratio=9.0), ("unknown", [])),
+        (record(100, 2.0, [2.0] * 8, stability_ratio=0.001), ("unknown", [])),
+        (record(800, 1.2, SLOW, stability_ratio=0.01), ("stable", ["learning_rate_too_low"])),
+        # The same pace is enough if the run is a hundred times as long, or if the rate is still rising.
+        (record(4000, 1.2, SLOW, planned=400_000, stability_ratio=0.01), ("stable", [])),
+        (record(500, 1.2, SLOW, tuple(0.01 * n for n in range(1, 9)), stability_ratio=0.01), ("stable", [])),
+        # A kinked loss has no curvature, and its noise shows that there is no room.
+        (record(800, 1.2, SLOW, stability_ratio=0.01, noise_loss=0.1), ("stable", [])),
+        # Noise is a fault at the end, and not while the rate may still fall.
+        (record(800, 0.8, [0.8] * 8, noise_loss=0.5), ("unknown", ["learning_rate_too_high"])),
+        (record(500, 0.8, [0.8] * 8, noise_loss=0.5), ("noise_limited", [])),
+    ],
+)
+def test_verdict_and_alarms(last, expected):
+    assert outcome(START, last) == expected
+
+
+def test_a_rate_lowered_on_a_plateau_has_not_collapsed():
+    rates, now = (0.1, 0.1, 0.1, *[1e-5] * 5), {"learning_rate": 1e-5, "stability_ratio": 1e-4, "noise_scale": 50.0}
+    assert outcome(START, record(800, 1.0, (1.2, *[1.0] * 7), rates, **now)) == ("stable", [])
+    cut_short = record(800, 1.0, (1.8, 1.5, 1.2, *[1.0] * 5), rates, **now)
+    assert outcome(START, cut_short) == ("stalled", ["step_size_collapsed"])
+
+
+def test_an_estimated_batch_size_is_not_blamed():
+    for estimated, code in [(False, "batch_too_small"), (True, "learning_rate_too_high")]:
+        setup = dataclasses.replace(SETUP, batch_size=2, batch_size_estimated=estimated)
+        assert outcome(START, record(800, 0.8, [0.8] * 8, noise_loss=0.5, setup=setup))[1] == [code]
+
+
+def test_a_penalty_does_not_make_a_run_look_stuck():
+    penalized = record(800, 3.1, [3.1] * 8, signal=dataclasses.replace(SIGNAL, penalty=3.0))
+    assert outcome(record(0, 5.0), penalized) == ("stable", [])
+
+
+def test_the_cause_hides_its_symptoms():
+    data = DataFacts(chance_loss=2.0, inputs=InputScale("a", "x", 70.0, 90.0, 80.0))
+    dead = {"a": LayerRecord(dead_share=1.0), "c": LayerRecord()}
+    assert outcome(record(0, 90.0, data=data), record(800, 1e9, data=data, layers=dead))[1] == ["unscaled_inputs"]
+
+
+def test_a_finding_keeps_its_step_between_gauges_and_clears_with_its_cause():
+    def layers(share):
+        return {"a": LayerRecord(dead_share=share), "c": LayerRecord()}
+
+    history = judged(
+        record(0, 2.0, layers=layers(0.95)),
+        record(50, 1.9, signal=None, data=None),
+        record(100, 1.5, layers=layers(0.2)),
+    )
+    assert [[(f.code, f.step, f.layer) for f in each.findings] for each in history] == [
+        [("dead_units", 0, "a")],
+        [("dead_units", 0, "a")],
+        [],
+    ]
+
+
+def test_a_long_history_is_read_in_few_places():
+    class Long(Sequence):
+        reads = 0
+
+        def __len__(self):
+            return 1_000_000
+
+        def __getitem__(self, index):
+            if isinstance(index, slice):
+                return [self[at] for at in range(*index.indices(len(self)))]
+            self.reads += 1
+            return record(index % len(self), 0.1, FALLING, planned=None)
+
+    history = Long()
+    assert assess(history) == ("stable", ())
+    assert history.reads < 100
+
+
+NUMBER = st.sampled_from([0.0, 1e-30, 1e-3, 0.5, 1.0, 3.0, 1e4, 1e30, math.inf, math.nan])
+
+
+def numbers(kind):
+    return dict.fromkeys(codec.float_fields(kind), st.none() | NUMBER)
+
+
+def any_record(step):
+    count = 8 if step else 0
+    series = st.tuples(*[NUMBER] * count)
+    finite = st.sampled_from([1e-9, 0.5, 300.0])
+    data = st.builds(
+        DataFacts,
+        chance_loss=st.none() | finite,
+        inputs=st.none() | st.builds(InputScale, st.just("a"), st.just("x"), finite, finite, finite | st.just(0.0)),
+        targets=st.none() | st.builds(TargetScale, st.none(), finite, finite, NUMBER, NUMBER),
+    )
+    return st.builds(
+        Record,
+        st.just(step),
+        **{**numbers(Record), "loss": st.none() | NUMBER | st.just(-2.0)},
+        setup=st.sampled_from([SETUP, Setup(), Setup(optimizer="Adagrad", adaptive=True, batch_size=4, rows=4)]),
+        layers=st.fixed_dictionaries(dict.fromkeys("ac", st.builds(LayerRecord, **numbers(LayerRecord)))),
+        data=data,
+        signal=st.builds(Signal, st.just(4), st.just("a"), st.just("c"), NUMBER, NUMBER, st.booleans()),
+        course=st.builds(Course, st.just(0), st.just(tuple(range(count))), series, series),
+        final=st.just(bool(step)),
+    )
+
+
+@settings(max_examples=200)
+@given(any_record(0), any_record(800))
+def test_any_numbers_give_a_verdict_and_advice_that_can_be_pasted(first, last):
+    for each in judged(first, last):
+        assert each.verdict in VERDICTS
+        assert not any(bad in f.advice for f in each.findings for bad in ("=nan", "=inf", "=0,", "=0 "))
