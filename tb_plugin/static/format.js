@@ -20,8 +20,10 @@ export function number(stored, digits = 4) {
 export function withError(value, error) {
   if (value === undefined || error === undefined || error === null) return number(value);
   const exponent = (/** @type {Stored} */ each) => Math.floor(Math.log10(Math.abs(Number(each))));
-  const digits = Math.min(Math.max(exponent(value) - exponent(error) + 1 || 4, 4), 9);
-  return `${number(value, digits)} ± ${number(error, 2)}`;
+  const digits = Math.min(Math.max(exponent(value) - exponent(error) + 1 || 4, 4), 5);
+  // Rounding the value is an error too, and here it may be the larger one.
+  const rounding = Number.isFinite(Number(value)) ? 0.5 * 10 ** (exponent(value) - digits + 1) : 0;
+  return `${number(value, digits)} ± ${number(Math.max(Number(error), rounding), 2)}`;
 }
 
 /** @param {number} value */

@@ -45,10 +45,20 @@ export class StepAxis {
     const ticks = to - from < 8 ? { dtick: 1 } : { nticks: 7 };
     const xaxis = axis({ range: [from, to], fixedrange: false, title: axisTitle("Step"), tickformat: ",d", ...ticks });
     const marks = marked && dashboard.shown.some((run) => run.name === marked.run) ? [marked.step] : [];
-    const shapes = [
-      ...layout.shapes,
-      ...marks.map((step) => upright(step, "marked", { color: css("--accent"), width: 2 })),
-    ];
+    // Broad, faint and named, so that it is not taken for a run's line.
+    const mark = (/** @type {number} */ step) => ({
+      ...upright(step, "marked", { color: `${css("--accent")}70`, width: 7 }),
+      label: {
+        text: "Finding",
+        textangle: 0,
+        textposition: "end",
+        yanchor: "top",
+        padding: 6,
+        xanchor: step > (from + to) / 2 ? "right" : "left",
+        font: { color: css("--text"), size: 11, shadow: `0 0 3px ${css("--surface")}` },
+      },
+    });
+    const shapes = [...layout.shapes, ...marks.map(mark)];
     await this.card.plot(traces, { ...layout, xaxis, shapes, margin: this.margin, hovermode: false, dragmode: "zoom" });
     if (this.#listening) return;
     this.#listening = true;

@@ -93,6 +93,7 @@ export function compose(dashboard, spec, drawn, log) {
     key.set(label, "dashed");
   }
   const { layout: yaxis, shown } = valueAxis([low, high], log);
+  if (!log) for (const trace of [...bands, ...curves]) pullIn(/** @type {{ y: Column }} */ (trace), shown);
   const beyond = spans.flat().some((value) => value < shown[0] || value > shown[1]);
   return {
     traces: [...bands, ...curves, ...marks],
@@ -103,6 +104,15 @@ export function compose(dashboard, spec, drawn, log) {
       ...(notPositive ? [`The log scale leaves out ${counted(notPositive, "value")} at or below 0.`] : []),
     ],
   };
+}
+
+/**
+ * SVG cannot place a point 10³⁸ pixels away. A thousand chart heights off, a line leaves the chart the same way.
+ * @param {{ y: Column }} trace @param {number[]} shown The ends of the axis.
+ */
+function pullIn(trace, [low, high]) {
+  const reach = 1000 * (high - low);
+  trace.y = trace.y.map((value) => (value === null ? null : Math.max(low - reach, Math.min(value, high + reach))));
 }
 
 /** @param {Column} values @param {number[]} indices @param {boolean} log */

@@ -4,7 +4,7 @@ import { axis } from "./plot.js";
 /** How far above a line's usual values the axis reaches when outliers are ignored. */
 const HEADROOM = { log: 1000, linear: 8 };
 /** Plotly cannot place ticks near the ends of the range of a double. */
-const LARGEST = 1e300;
+const [SMALLEST, LARGEST] = [1e-290, 1e300];
 
 /** @param {number} value @param {boolean} log */
 export function drawable(value, log) {
@@ -34,8 +34,8 @@ export function extent(lines, log, ignoreOutliers) {
 /** A vertical axis with a little room around `[lowest, highest]`. @param {[number, number]} ends @param {boolean} log */
 export function valueAxis(ends, log) {
   const [low, high] = log ? ends.map(Math.log10) : ends;
-  const flat = high - low <= (log ? 1e-4 : 1e-4 * Math.abs(high));
-  const room = flat ? (log ? 0.3 : Math.abs(high) * 0.1 || 1) : (high - low) * 0.07;
+  const flat = high - low <= (log ? 1e-4 : Math.max(1e-4 * Math.abs(high), SMALLEST));
+  const room = flat ? (log ? 0.3 : Math.abs(high) > SMALLEST ? Math.abs(high) * 0.1 : 1) : (high - low) * 0.07;
   const range = [low - room, high + room];
   const shown = log ? range.map((each) => 10 ** each) : range;
   const tickvals = log && range[1] - range[0] > 0.8 ? logTicks(range[0], range[1]) : evenTicks(shown[0], shown[1]);

@@ -1,6 +1,8 @@
 import dataclasses
+import math
+import random
 
-from tb_plugin.page import MAX_DETAILS, NotebookReport
+from tb_plugin.page import MAX_DETAILS, NotebookReport, render_page
 from tb_plugin.report import main
 from tests.tb_plugin import samples, serving
 
@@ -43,3 +45,29 @@ def test_a_notebook_shows_the_page_in_a_sandbox(tmp_path, browser):
 
 def test_outside_a_notebook_the_report_is_text():
     assert repr(NotebookReport({"run": samples.diverged()})).startswith("run: diverging\n")
+
+
+def test_no_values_can_break_a_view(tmp_path, browser):
+    """Every number in these runs is drawn at random from the awkward ones."""
+    awkward = [0.0, -0.0, 1.0, 1.0, -2.5, 5e-324, 1e-40, 3e38, 1.7e308, -1.7e308, math.nan, math.inf, -math.inf]
+    chance = random.Random(3)
+
+    def scrambled(value):
+        if dataclasses.is_dataclass(value):
+            return type(value)(**{name: scrambled(member) for name, member in vars(value).items()})
+        if isinstance(value, dict):
+            return {name: scrambled(member) for name, member in value.items()}
+        if isinstance(value, tuple):
+            return tuple(map(scrambled, value))
+        return chance.choice(awkward) if isinstance(value, float) and chance.random() < share else value
+
+    runs = {}
+    for share, count in [(0.05, 11), (0.5, 11), (1.0, 1)]:
+        runs[f"{share}"] = [scrambled(record) for record in samples.healthy(count)]
+    (tmp_path / "report.html").write_text(render_page(runs), "utf-8")
+    with serving.open_page(browser, (tmp_path / "report.html").as_uri()) as tab:
+        for run in runs:
+            for view in tab.settle().only(run).text("[role=tab]"):
+                assert tab.view(view).text(".notice.problem") == [], (run, view)
+                assert not any(text.startswith("Loading") for text in tab.text(".placeholder:visible"))
+        assert tab.errors == []
