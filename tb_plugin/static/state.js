@@ -13,7 +13,7 @@ const DEFAULTS = {
   ignoreOutliers: true,
   /** The finding that was clicked. */
   marked: /** @type {{ run: string, step: number, code: string, layer: string | null } | null} */ (null),
-  measure: "relative_update",
+  measure: "gradient_norm",
   layerFilter: "",
   layer: "",
   /** The step on the spectrum's slider; `null` follows the latest. */

@@ -3,6 +3,7 @@ import { axis } from "./plot.js";
 
 /** How far above a line's usual values the axis reaches when outliers are ignored. */
 const HEADROOM = { log: 1000, linear: 8 };
+const FEW_VALUES = 8;
 /** Plotly cannot place ticks near the ends of the range of a double. */
 const [SMALLEST, LARGEST] = [1e-290, 1e300];
 
@@ -25,7 +26,9 @@ export function extent(lines, log, ignoreOutliers) {
     usual = Math.max(usual, Math.abs(values[0]), sizes[(sizes.length - 1) >> 1]);
   }
   const reach = ignoreOutliers && usual > 0 ? usual * HEADROOM[log ? "log" : "linear"] : Infinity;
-  for (const value of lines.flat().filter((each) => Math.abs(each) <= reach)) {
+  const inliers = lines.flat().filter((each) => Math.abs(each) <= reach);
+  // With next to nothing else in the chart, the blow-up is what there is to see.
+  for (const value of inliers.length < FEW_VALUES ? lines.flat() : inliers) {
     [lowest, highest] = [Math.min(lowest, value), Math.max(highest, value)];
   }
   return lowest <= highest ? [lowest, highest] : [log ? 0.1 : 0, 1];

@@ -18,7 +18,7 @@ def test_the_html_report_draws_every_view_from_one_file(tmp_path, browser):
         assert tab.settle().text(".verdicts .name") == [MARKUP]
         assert tab.trace("loss", "Loss", MARKUP)["y"] == [record.loss for record in records]
         assert tab.frame.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(38, 38, 38)"
-        assert tab.view("Layers").text("#title-layer") == [f"Relative update of {layer}"]
+        assert tab.view("Layers").text("#title-layer") == [f"Gradient norm of {layer}"]
         assert tab.view("Spectrum").trace("surface", "Loss")["z"] == [list(row) for row in records[590].surface.loss]
         assert tab.frame.get_by_role("slider").get_attribute("max") == str(MAX_DETAILS - 1)
         for view in ("Stability", "Learning rates", "Compare"):

@@ -124,6 +124,7 @@ def test_a_blow_up_is_marked_and_does_not_flatten_the_other_runs(tab):
     tab.frame.get_by_label("Ignore outliers").uncheck()
     assert 10 ** tab.settle().plotted("loss", "graph.layout.yaxis.range[1]") > 3e12
     tab.frame.get_by_label("Ignore outliers").check()
+    assert 10 ** tab.only("too high").plotted("loss", "graph.layout.yaxis.range[1]") > 3e12
 
 
 def test_a_finding_leads_to_its_step_and_layer(tab):
