@@ -46,10 +46,10 @@ def build_model(model: keras.Model, batch: Sequence[Any], with_loss: bool) -> No
         return
     x, y, sample_weight = batch
     # JAX would take the model for an array if it were an argument.
-    y_pred = keras.src.backend.compute_output_spec(lambda x: call_model(model, x, False), x)
+    y_pred = keras.src.backend.compute_output_spec(lambda x: call_model(model, x, True), x)
     if with_loss:
         keras.src.backend.compute_output_spec(
-            lambda *parts: compute_loss(model, *parts, False), x, y, y_pred, sample_weight
+            lambda *parts: compute_loss(model, *parts, True), x, y, y_pred, sample_weight
         )
 
 
@@ -117,7 +117,7 @@ def scheduled_rate(optimizer: keras.Optimizer, batches: int) -> float:
     rate = optimizer._learning_rate
     if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
         return float(rate(keras.ops.convert_to_tensor(batches, optimizer._iterations.dtype)))
-    return float(keras.ops.convert_to_tensor(rate() if callable(rate) else rate))
+    return float(keras.ops.convert_to_numpy(rate() if callable(rate) else rate))
 
 
 def config_at_rate(optimizer: keras.Optimizer, rate: float) -> dict[str, Any]:

@@ -13,6 +13,8 @@ import keras
 import numpy as np
 from jax.experimental import multihost_utils
 
+ASSIGNMENT_STOPS_GRADIENTS = False
+
 
 def value_and_gradient(function: Callable[[list], tuple[Any, Any]], values: Sequence) -> tuple[Any, Any, list]:
     (scalar, extra), gradients = jax.value_and_grad(function, has_aux=True)(list(values))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,10 @@ from unittest import mock
 
 import keras
 import tensorflow as tf
+from tensorflow.python.ops import gen_nn_ops
+
+#: Whether `fit` takes no gradient through a value that a layer assigns to a variable and reads back.
+ASSIGNMENT_STOPS_GRADIENTS = True
 
 # Tracing swaps attributes of the user's layers for a moment, so one thread traces at a time.
 _TRACING = threading.RLock()
@@ -32,10 +37,52 @@ def value_and_gradient(function: Callable[[list], tuple[Any, Any]], values: Sequ
 def hessian_product(function: Callable[[list], Any], values: Sequence, vectors: Sequence) -> list:
     values = list(values)
     # Tape over tape, because forward accumulation is slower and fails on recurrent layers.
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
+    with _quick_max_pooling(), tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(values)
         gradients = value_and_gradient(lambda inner: (function(inner), None), values)[2]
-    return _dense(tape.gradient(gradients, values, output_gradients=list(vectors)), values)
+    with _safe_max_pooling():
+        return _dense(tape.gradient(gradients, values, output_gradients=list(vectors)), values)
+
+
+@contextlib.contextmanager
+def _safe_max_pooling() -> Iterator[None]:
+    """Where pooling keeps the size, its second derivative's kernel reuses its input's memory and clears it first."""
+
+    def holding_its_input(kernel: Callable) -> Callable:
+        def run(inputs: Any, outputs: Any, upstream: Any, *args: Any, **kwargs: Any) -> Any:
+            result = kernel(inputs, outputs, upstream, *args, **kwargs)
+            if any(None not in pair and pair[0] != pair[1] for pair in zip(inputs.shape, outputs.shape, strict=True)):
+                return result
+            # Never chosen, but needed after the kernel has run, so the memory is not free for reuse.
+            held = tf.reshape(tf.reshape(upstream, [-1])[: tf.size(result)], tf.shape(result))
+            return tf.where(result > math.inf, held, result)
+
+        return run
+
+    kernels = ("max_pool_grad_grad", "max_pool_grad_grad_v2", "max_pool3d_grad_grad")
+    with _TRACING, mock.patch.multiple(gen_nn_ops, **{k: holding_its_input(getattr(gen_nn_ops, k)) for k in kernels}):
+        yield
+
+
+@contextlib.contextmanager
+def _quick_max_pooling() -> Iterator[None]:
+    """Writes max pooling as a sum over the winners, since its own second derivative is very slow on a CPU."""
+    max_pool = tf.nn.max_pool
+
+    def pool(inputs: Any, ksize: Any, strides: Any, padding: Any, *args: Any, **kwargs: Any) -> Any:
+        tiles = padding == "VALID" and isinstance(ksize, tuple) and ksize == strides and len(ksize) == 2
+        if not tiles or inputs.dtype != tf.float32:
+            return max_pool(inputs, ksize, strides, padding, *args, **kwargs)
+        frozen = tf.stop_gradient(inputs)
+        with tf.GradientTape() as tape:
+            tape.watch(frozen)
+            maxima = max_pool(frozen, ksize, strides, padding, *args, **kwargs)
+        winners = tf.stop_gradient(tape.gradient(maxima, frozen))
+        mean = tf.nn.avg_pool(winners * inputs, ksize, strides, padding, *args, **kwargs)
+        return mean * math.prod(ksize)
+
+    with _TRACING, mock.patch.object(tf.nn, "max_pool", pool):
+        yield
 
 
 def _dense(gradients: Sequence, values: Sequence) -> list:

@@ -34,7 +34,7 @@ def find(program: LossProgram, weights: Weights, batch: Batch, everywhere: bool)
     """
     batch = take(batch, slice(_ROWS))
     layers = named_layers(program.model)
-    overriding = _overriding(program, weights, batch, {n: x for n, x in layers.items() if _is_users(x)})
+    overriding = _overriding(program, weights, batch, {n: x for n, x in layers.items() if _is_suspect(x)})
     tried = layers if everywhere else {name: layers[name] for name in overriding}
     if not tried:
         return None
@@ -53,10 +53,11 @@ def find(program: LossProgram, weights: Weights, batch: Batch, everywhere: bool)
     return next(program.devices.map(search, [None]))
 
 
-def _is_users(layer: keras.Layer) -> bool:
+def _is_suspect(layer: keras.Layer) -> bool:
     parts = [type(layer), getattr(layer, "activation", None), getattr(layer, "function", None)]
     modules = [getattr(part, "__module__", None) or "" for part in parts if part is not None]
-    return any(module.partition(".")[0] not in _TESTED_PACKAGES for module in modules)
+    straight_through = isinstance(layer, keras.layers.TernaryDense)
+    return straight_through or any(module.partition(".")[0] not in _TESTED_PACKAGES for module in modules)
 
 
 @contextlib.contextmanager
@@ -160,8 +161,7 @@ class _Trial:
             return None
         rng, backend = np.random.default_rng(0), self._program.backend
         arrays = [np.asarray(value) for value in self.values]
-        moves = [np.zeros(array.shape) for array in arrays]
-        moves[0] = rng.normal(size=arrays[0].shape) * (np.sqrt(np.mean(arrays[0] ** 2)) or 1.0)
+        moves = [rng.normal(size=array.shape) * (np.sqrt(np.mean(array**2)) or 1.0) for array in arrays]
 
         def rows(parts: list) -> np.ndarray:
             return np.asarray(parts[0], np.float64).reshape(len(np.atleast_1d(arrays[0])), -1)

@@ -43,6 +43,21 @@ def replaced(target: Any, attributes: dict[str, Any]) -> Iterator[None]:
         vars(target).update(before)
 
 
+class _Scope(keras.StatelessScope):
+    """In a plain stateless scope gradients flow through assignments, which in TensorFlow's `fit` they do not."""
+
+    def __init__(self, mapping: list, written: set[int] | None) -> None:
+        super().__init__(mapping, collect_losses=True)
+        self._written = written
+
+    def add_update(self, update: tuple[keras.Variable, Any]) -> None:
+        variable, value = update
+        if self._written is not None:
+            self._written.add(id(variable))
+            value = ops.stop_gradient(value)
+        super().add_update((variable, value))
+
+
 class LossProgram:
     """Nothing here writes to the model. Each compiled function takes `(weights, ..., factors, batch)`.
 
@@ -51,6 +66,7 @@ class LossProgram:
     Attributes:
         term_kinds: For each compiled loss, what it is divided by: `"rows"`, a `"count"` that depends on the data
             (masks, or the sum of sample weights), or `"nothing"`.
+        overwritten: The ids of the variables that the forward pass assigns to, where that hides them from gradients.
         largest_pass: The most rows that may go through the model at once. It falls when memory runs out.
     """
 
@@ -69,6 +85,7 @@ class LossProgram:
         self.largest_pass: int | None = None
         self.traces = 0
         self.ran = False
+        self.overwritten: set[int] = set()
         self.allow_xla = True
         self._compiled: dict[str, Any] = {}
         with explaining_mismatch(example), self.devices.scope():
@@ -167,7 +184,7 @@ class LossProgram:
             *zip(self.layout.fixed, weights.fixed, strict=True),
             *((variable, ops.zeros(variable.shape, variable.dtype)) for variable in self.model.metrics_variables),
         ]
-        return keras.StatelessScope(mapping, collect_losses=True)
+        return _Scope(mapping, self.overwritten if self.backend.ASSIGNMENT_STOPS_GRADIENTS else None)
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:

@@ -20,6 +20,12 @@ def check(objective: Objective, weights: Weights, kind: str = "hessian") -> None
     loss, gradient = first.loss_and_gradient(weights)
     if not (math.isfinite(loss) and math.isfinite(norm(gradient))):
         raise NotFiniteError(f"the loss ({loss}) or its gradient is not finite")
+    for layer, indices in program.layout.layers.items():
+        if any(id(program.layout.variables[index]) in program.overwritten for index in indices):
+            raise UnsoundOperatorError(
+                f"Layer {layer!r} overwrites its trainable weights in each forward pass, so training follows no "
+                "gradient of a loss in them. Measure the other `variables`."
+            )
     try:
         fault = fault_of(first.operator(weights, kind))
     except Exception as error:

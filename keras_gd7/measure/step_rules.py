@@ -71,11 +71,11 @@ def unwrap(optimizer: Any) -> Any:
 
 
 def updates(optimizer: keras.Optimizer) -> int:
-    return int(optimizer.iterations)
+    return int(ops.convert_to_numpy(optimizer.iterations))
 
 
 def learning_rate(optimizer: keras.Optimizer) -> float:
-    return float(ops.convert_to_tensor(optimizer.learning_rate))
+    return float(ops.convert_to_numpy(optimizer.learning_rate))
 
 
 def step_rule(optimizer: keras.Optimizer) -> StepRule | None:

@@ -15,8 +15,8 @@ from keras_gd7 import backend
 
 Vector = Any
 
-# Above this length, one fused pass over memory repays XLA's compilation.
-_FUSE_ABOVE = 200_000
+# Above this length, fusing saves temporary vectors that are worth a compilation.
+_FUSE_ABOVE = 4_000_000
 # Vectors are handled in groups of these sizes, so that three compiled functions serve a basis of any size.
 _GROUPS = (12, 3, 1)
 
