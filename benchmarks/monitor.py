@@ -1,0 +1,109 @@
+"""What the monitor costs, and how well it tracks: `python -m benchmarks.monitor [mlp] [cnn] [tracking] [long]`."""
+
+import sys
+import tempfile
+import time
+
+import keras
+import numpy as np
+
+import keras_gd7 as gd7
+from benchmarks import workloads
+from benchmarks.scaling import resident_megabytes
+from examples import edge_of_stability
+
+RUN_SECONDS = 125
+
+
+class TimedMonitor(gd7.callbacks.ConvergenceMonitor):
+    """Times every hook from outside, so that nothing rests on the monitor's own accounts."""
+
+    seconds = 0.0
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        for name in dir(self):
+            if name.startswith(("on_train", "on_epoch", "on_test")):
+                setattr(self, name, self._timed(getattr(self, name)))
+
+    def _timed(self, hook):
+        def timed(*args, **kwargs):
+            began = time.perf_counter()
+            hook(*args, **kwargs)
+            self.seconds += time.perf_counter() - began
+
+        return timed
+
+
+def monitored_fit(model, x, y, batch_size, seconds, **options):
+    """Trains for about `seconds` under a default monitor. Returns it and the wall time."""
+    rows = min(len(x), 30 * batch_size)
+    model.fit(x[: 2 * batch_size], y[: 2 * batch_size], batch_size, verbose=0)
+    began = time.perf_counter()
+    model.fit(x[:rows], y[:rows], batch_size, verbose=0)
+    steps = seconds / (time.perf_counter() - began) * rows / batch_size
+    epochs = int(np.ceil(steps * batch_size / len(x)))
+    with tempfile.TemporaryDirectory() as folder:
+        monitor = TimedMonitor(folder, (x, y), **options)
+        began = time.perf_counter()
+        model.fit(x, y, batch_size, epochs, verbose=0, callbacks=[monitor])
+        return monitor, time.perf_counter() - began
+
+
+def describe_cost(monitor, seconds):
+    steps = [record.step for record in monitor.records]
+    return (
+        f"{monitor.seconds / seconds:.1%} of {seconds:.0f} s; {len(steps)} records in {steps[-1] - steps[0]:,} steps, "
+        f"a median of {np.median(np.diff(steps)):,.0f} and at most {np.diff(steps).max():,} apart"
+    )
+
+
+def overhead(name):
+    keras.utils.set_random_seed(0)
+    model = getattr(workloads, name)()
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    monitor, seconds = monitored_fit(model, *workloads.fashion_mnist()[0], 128, RUN_SECONDS)
+    print(f"| Default monitor, {name}, Adam, batch 128 | {describe_cost(monitor, seconds)} |")
+
+
+def tracking():
+    model, x, y = edge_of_stability.problem()
+    edge_of_stability.descend(model, x, y, 400, [])
+    hessian, truths = gd7.Hessian(model, (x, y), 300, verbose=0), {}
+
+    def solve(batch, logs=None):
+        if (step := int(model.optimizer.iterations)) % 10 == 0:
+            truths[step] = hessian.eigenpairs(2, tol=1e-3).values[0]
+
+    with tempfile.TemporaryDirectory() as folder:
+        monitor = gd7.callbacks.ConvergenceMonitor(folder, (x, y), every=10)
+        edge_of_stability.descend(model, x, y, 2000, [monitor, keras.callbacks.LambdaCallback(on_batch_end=solve)])
+    records = monitor.records[1:]
+    errors = np.array([abs(record.sharpness / truths[record.step] - 1) for record in records])
+    ratios = [record.stability_ratio for record in records]
+    print(
+        f"| Tracked against converged λmax, at ratios {min(ratios):.2f} to {max(ratios):.2f} | within 2% on "
+        f"{np.sum(errors < 0.02)} of {len(errors)} records; worst {errors.max():.2%} |"
+    )
+
+
+def long():
+    model, x, y = edge_of_stability.problem(64)
+    model.optimizer.learning_rate = 0.1
+    seen = {}
+
+    def look(batch, logs=None):
+        if batch + 1 in (100, 1000):
+            seen[batch + 1] = resident_megabytes(), monitor._meter.probe.program.traces
+
+    with tempfile.TemporaryDirectory() as folder:
+        monitor = gd7.callbacks.ConvergenceMonitor(folder, (x, y), every=1)
+        edge_of_stability.descend(model, x, y, 1000, [monitor, keras.callbacks.LambdaCallback(on_batch_end=look)])
+    (early, early_traces), (late, late_traces) = seen.values()
+    print(f"| From measurement 100 to 1,000 | {early:.0f} to {late:.0f} MB; {late_traces - early_traces} new traces |")
+
+
+if __name__ == "__main__":
+    print("| Measure | Result |\n|---|---|")
+    for part in sys.argv[1:] or ["mlp", "cnn", "tracking", "long"]:
+        {"tracking": tracking, "long": long}.get(part, lambda part=part: overhead(part))()

@@ -1,0 +1,75 @@
+"""The package as a newcomer gets it: installed outside the checkout, and used as the README says."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import pytest
+
+import keras_gd7 as gd7
+from tests.dense import regression_data, tanh_network
+from tests.tb_plugin import serving
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, **options):
+    done = subprocess.run([str(part) for part in command], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def files_in(folder):
+    paths = [path for package in ("keras_gd7", "tb_plugin") for path in (folder / package).rglob("*")]
+    return {p.relative_to(folder): p.read_bytes() for p in paths if p.is_file() and "__pycache__" not in p.parts}
+
+
+@pytest.mark.tensorflow_only
+def test_from_a_wheel_or_a_git_url_the_quickstart_runs_and_the_tab_loads(tmp_path):
+    source, wheel, git, work = (tmp_path / name for name in ("source", "from_wheel", "from_git", "work"))
+    for package in ("keras_gd7", "tb_plugin"):
+        shutil.copytree(ROOT / package, source / package, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    for command in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m source"):
+        run("git", *command.split(), cwd=source)
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target"]
+    run(*install, git, f"git+{source.as_uri()}")
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", source)
+    run(*install, wheel, *(source / "dist").glob("*.whl"))
+    # Both hold the same bytes, so one run speaks for both.
+    assert files_in(wheel) == files_in(git) == files_in(ROOT)
+
+    work.mkdir()
+    shutil.copy(ROOT / "examples" / "quickstart.py", work)
+    environment = os.environ | {"PYTHONPATH": str(wheel), "TMPDIR": str(tmp_path)}
+    run(sys.executable, "-c", "import tb_plugin; assert 'from_wheel' in tb_plugin.__file__", cwd=work, env=environment)
+    command = [sys.executable, "quickstart.py", "--epochs=4"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with serving.running(command, cwd=work, env=environment, **pipes) as process:
+        printed = ""
+        while not (address := re.search(r"Open (\S+)#convergence", printed)):
+            line = process.stdout.readline()
+            assert line, printed
+            printed += line
+        assert "learning_rate_too_high" in printed and "gives the same predictions" in printed
+        broken, cured = map(float, re.findall(r"Test accuracy: ([\d.]+)\.", printed))
+        assert broken < 0.5 < 0.9 < cured
+        serving.Server(address[1]).wait_for_runs(2)
+        with serving.chromium() as browser, serving.open_tab(browser, address[1]) as tab:
+            page = tab.text("body")[0]
+            assert all(words in page for words in ("broken", "cured", "learning_rate"))
+            assert tab.errors == []
+
+
+def test_the_readmes_code_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, y = regression_data()
+    names = {"model": tanh_network(), "x": x, "y": y, "keras": keras}
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    for block in blocks:
+        exec(block, names)
+    assert gd7.read_log("logs/run1")[-1].sharpness > 0
