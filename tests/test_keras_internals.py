@@ -126,3 +126,18 @@ def test_symbolic_calls_and_variables_without_a_value_are_recognised():
 def test_a_preprocessing_layer_casts_with_its_current_backend():
     cast = internals.cast_in_any_graph(layers.Normalization(), ops.ones(1), "float16")
     assert keras.backend.standardize_dtype(cast.dtype) == "float16"
+
+
+def test_rates_ahead_and_configs_without_the_schedule():
+    schedule = keras.optimizers.schedules.PolynomialDecay(1.0, 10, 0.0)
+    optimizer, plain = keras.optimizers.SGD(schedule, momentum=0.5), keras.optimizers.SGD(0.25)
+    assert (internals.scheduled_rate(optimizer, 5), internals.scheduled_rate(plain, 5)) == (0.5, 0.25)
+    config = internals.config_at_rate(optimizer, 2.0)
+    assert (config["learning_rate"], config["momentum"]) == (2.0, 0.5) and internals.has_schedule(optimizer)
+
+
+def test_exemptions_from_decay_are_known_before_building():
+    optimizer = keras.optimizers.AdamW()
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    variables = [keras.Variable(0.0, name=name) for name in ("kernel", "bias")]
+    assert [internals.exempt_from_decay(optimizer, variable) for variable in variables] == [False, True]

@@ -139,6 +139,7 @@ class StabilityGuard(keras.callbacks.Callback):
         self._epochs_left = (self.params.get("epochs") or epoch + 1) - epoch
         self._calls = self._batches_begun = self._batches_counted = 0
         self._metrics_spoilt = False
+        self._results_before_reset: dict[str, Any] = {}
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         steps = self.params.get("steps")
@@ -152,11 +153,13 @@ class StabilityGuard(keras.callbacks.Callback):
         if self._metrics_spoilt and not pilot.stopped:
             # The epoch's running means would stay NaN, or far too high.
             self._metrics_spoilt = False
+            self._results_before_reset = self.model.get_metrics_result()
             reset_metrics(self.model)
         self._calls += 1
         self._batches_begun = min(batch + self._batches_a_call, steps or 2**62)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._results_before_reset = {}
         # Keras may call this on a pool thread while training goes on. The next synchronous hook then catches up.
         if self._running and threading.get_ident() == self._thread:
             self._synchronous = True
@@ -169,6 +172,9 @@ class StabilityGuard(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._end_epoch()
+        # Data of unknown length may end right after a reset, and empty metrics read as a loss of 0.
+        if logs and not self.params.get("steps"):
+            logs.update(self._results_before_reset)
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._running:

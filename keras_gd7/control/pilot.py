@@ -33,7 +33,8 @@ _SHORT_TRIAL_SHARE = 1 / 40
 # A schedule's own warm-up and decay let it peak well above the best constant rate.
 _SCHEDULE_LEEWAY = 10.0
 _CUT, _DEEP_CUT = 3.0, 10.0
-_MOST_CUT = 3000.0
+# If a rate this many times lower fails too, the rate is not the cause.
+_MOST_CUT = 2000.0
 
 
 class Rig:
@@ -47,7 +48,6 @@ class Rig:
             with self.ground.devices.scope(), keras.name_scope(self.optimizer.name):
                 self.optimizer.build(self.ground.layout.variables)
         self.state = State(self.ground.layout, self.optimizer, self.ground.program.backend)
-        self.trials = Trials(self.ground, self.optimizer)
 
 
 class _Point(NamedTuple):
@@ -72,8 +72,8 @@ class Pilot:
         self._journal = journal_of(rig.optimizer)
         self._target = 1.0
         self._share = 1.0
-        self._cut = 1.0
-        self._batches = self._due = self._checked = 0
+        self._highest_failed = 0.0
+        self._batches = self._due = self._checked = self._known_finite = 0
         self._end: int | None = None
         self._longest_gap = int(self._agreed(_GAP_PER_JUDGED_BATCH * self._ground.judged_batches))
         self._left_at: int | None = None
@@ -95,6 +95,7 @@ class Pilot:
         """Before a stretch of training. The weights may be new, so they become the point to come back to."""
         self.rig, first, self._left_at, self.stopped = rig, self._left_at is None, None, False
         self._end = None if planned_batches is None else self._batches + planned_batches
+        asked = self.throttle.asked
         self.throttle.follow()
         values = self._state.read()
         weights, loss = self._state.weights(values), self._loss(values)
@@ -105,7 +106,7 @@ class Pilot:
             self._stop(bad_row or "the loss is not finite before any update, so the weights or the model are at fault")
             return
         self._health = Health(loss, self._skill(values, loss))
-        if first and self._trusted:
+        if self._trusted and (first or self.throttle.asked > _CUT * asked):
             self._plan(weights, loss)
         self._set_share(self._share)
         self._schedule()
@@ -121,14 +122,19 @@ class Pilot:
         """Before the weights are validated or saved, and at the `last` such point of a stretch."""
         if self.stopped:
             self._restore()
-        elif self._batches > self._checked and (last or not self._agreed(self._state.is_finite(self._state.read()))):
+        elif last and self._batches > self._checked:
             self._check(last)
+        elif self._batches > max(self._checked, self._known_finite):
+            self._known_finite = self._batches
+            if not self._agreed(self._state.is_finite(self._state.read())):
+                self._check(last)
 
     def end(self) -> None:
         """Cuts stay in the optimizer. An unfinished warm-up does not, and goes on at the next `begin`."""
         self.throttle.follow()
         self.throttle.set(self._target)
-        self._good = self._good._replace(values=[])
+        # Lets go of the copies of the weights.
+        self._good, self._health = self._good._replace(values=[]), Health(math.nan, lambda: math.nan)
         self._left_at = self._updates()
 
     def _plan(self, weights: Weights, loss: float) -> None:
@@ -139,7 +145,7 @@ class Pilot:
         try:
             critical = Slope(self._ground, self.rig.optimizer, weights).critical_rate(4 * peak)
             start = Outcome(loss, self._ground.skill(weights, loss))
-            trial = functools.partial(self.rig.trials.run, weights, first_rate=critical / 2)
+            trial = functools.partial(Trials(self._ground, self.rig.optimizer).run, weights, first_rate=critical / 2)
             ceiling = search.ceiling(trial, *self._trial_updates(), peak, critical, start)
             if self.throttle.scheduled and ceiling * _SCHEDULE_LEEWAY > peak:
                 ceiling = peak
@@ -199,14 +205,14 @@ class Pilot:
         if not finite and (bad_row := self._bad_row()):
             self._stop(bad_row)
             return
-        if self._cut >= _MOST_CUT:
-            advice = "Look for NaN or extreme values in the data, and for a log or division of 0 in the model or loss"
-            self._stop(f"{what} again at a rate {self._cut:,.0f} times lower, so the rate is not the cause. {advice}")
-            return
         before, peak = self.throttle.rate, self.throttle.peak(self._remaining())
-        again = self._failed_from == self._good.step or (not finite and self._cut > 1)
+        if before * _MOST_CUT <= self._highest_failed:
+            advice = "Look for NaN or extreme values in the data, and for a log or division of 0 in the model or loss"
+            self._stop(f"{what} even at a rate of {before:.3g}, so the rate is not the cause. {advice}")
+            return
+        again = self._failed_from == self._good.step or (not finite and self._highest_failed > 0)
         cut = _DEEP_CUT if again else _CUT
-        self._cut, self._failed_from = self._cut * cut, self._good.step
+        self._highest_failed, self._failed_from = max(self._highest_failed, before), self._good.step
         # A schedule that is still rising must not come back to the rate that failed.
         self._target = min(self._share, before / peak if 0 < before < peak else 1.0) / cut
         self._restore()

@@ -51,7 +51,7 @@ class Throttle:
         self._optimizer = step_rules.unwrap(optimizer)
         self.scheduled = keras_internals.has_schedule(self._optimizer)
         self.share = 1.0
-        self._asked = self._written = self._read()
+        self.asked = self._written = self._read()
         self._overwritten_each_epoch = False
 
     @property
@@ -61,14 +61,14 @@ class Throttle:
     def peak(self, batches: int | None) -> float:
         """The highest rate asked for in the next `batches`."""
         if not self.scheduled:
-            return self._asked
+            return self.asked
         now, ahead = int(keras_internals.batches_seen(self._optimizer).numpy()), batches or _HORIZON
         offsets = np.unique(np.concatenate([np.linspace(0, ahead, 24), np.geomspace(1, ahead, 24)]).astype(int))
-        return self._asked * max(keras_internals.scheduled_rate(self._optimizer, now + int(at)) for at in offsets)
+        return self.asked * max(keras_internals.scheduled_rate(self._optimizer, now + int(at)) for at in offsets)
 
     def set(self, share: float) -> None:
         self.share = share
-        if (wanted := self._asked * share) == self._read():
+        if (wanted := self.asked * share) == self._read():
             return
         if isinstance(self._optimizer, Optimizer):
             base = 1.0 if self.scheduled else keras_internals.scheduled_rate(self._optimizer, 0)
@@ -88,9 +88,9 @@ class Throttle:
         changed = found != self._written
         overwritten = False
         if changed:
-            overwritten = found > math.sqrt(self._asked * self._written) and self.share < 1
+            overwritten = found > math.sqrt(self.asked * self._written) and self.share < 1
             overwritten = overwritten or (new_epoch and self._overwritten_each_epoch)
-            self._asked, self._written = found if overwritten else found / self.share, found
+            self.asked, self._written = found if overwritten else found / self.share, found
             if overwritten:
                 self.set(self.share)
         if new_epoch:
