@@ -87,6 +87,12 @@ def test_a_zero_residual_branch_under_a_zero_head_is_sound():
     assert gd7.diagnose(model, (X, Y)) == []
 
 
+def test_a_signal_that_underflows_has_vanished_and_is_not_cut_off():
+    faint = gd7.initializers.He(1e-6)
+    model = classifier(*(layers.Dense(8, "tanh", kernel_initializer=faint) for _ in range(9)))
+    assert codes(gd7.diagnose(model, (X, Y))) == ["vanishing_gradients"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

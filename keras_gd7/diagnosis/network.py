@@ -22,7 +22,7 @@ def weights_not_updated(run: Evidence) -> Finding | None:
             "Call `model.compile(...)` again, with a new optimizer, after changing `trainable`.",
         )
     # Dead units and underflow stop a gradient too.
-    blocked = any(layer.dead_share == 1 for layer in run.gauged.layers.values()) or 0 < _shrinkage(signal) < 1e-8
+    blocked = any(layer.dead_share == 1 for layer in run.gauged.layers.values()) or _shrinkage(run.gauged) < 1e-8
     if not signal.cut_off or blocked:
         return None
     return run.finding(
@@ -53,9 +53,9 @@ def symmetric_units(run: Evidence) -> Finding | None:
 
 
 def dead_layer(run: Evidence, record: Record, at_least: float = 0.85) -> tuple[str, float] | None:
-    """The first hidden layer that is nearly all dead."""
-    names = list(record.layers)
-    hidden = names[: names.index(run.signal.last_layer)] if run.signal.last_layer in names else names[:-1]
+    """The first layer that is nearly all dead. A frozen backbone and the output do not count."""
+    names, first, last = list(record.layers), run.signal.first_layer, run.signal.last_layer
+    hidden = names[names.index(first) : names.index(last)] if first in names and last in names else []
     shares = ((name, record.layers[name].dead_share or 0.0) for name in hidden)
     return next(((name, share) for name, share in shares if share >= at_least), None)
 
@@ -76,8 +76,13 @@ def dead_units(run: Evidence) -> Finding | None:
     )
 
 
-def _shrinkage(signal: Signal) -> float:
+def _shrinkage(record: Record) -> float:
+    signal = record.signal or Signal()
     if signal.depth < 3 or not signal.first_spread or signal.last_spread is None:
+        return math.nan
+    # No signal at all is underflow, unless a layer starts at zero on purpose.
+    hidden = (layer for name, layer in record.layers.items() if name != signal.last_layer)
+    if not signal.last_spread and any(layer.weight_norm == 0 for layer in hidden):
         return math.nan
     return signal.last_spread / min(signal.first_spread, 1.0)
 
@@ -98,8 +103,8 @@ def _gradient_ratio(record: Record, signal: Signal) -> float:
 def vanishing_gradients(run: Evidence) -> Finding | None:
     """Judged at the first weights and again now, since training often restores a weak signal."""
     first = run.start.signal or Signal()
-    shrinkage = max(_shrinkage(first), _shrinkage(run.signal))
-    if not 0 < shrinkage < 0.03 or not run.level_of(run.start.loss) > 0.8 or dead_layer(run, run.start):
+    shrinkage = max(_shrinkage(run.start), _shrinkage(run.gauged))
+    if not shrinkage < 0.03 or not run.level_of(run.start.loss) > 0.8 or dead_layer(run, run.start):
         return None
     certain = shrinkage < (1e-5 if run.now.setup.adaptive else 1e-3)
     return run.finding(

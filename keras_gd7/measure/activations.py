@@ -117,7 +117,8 @@ def observe(objective: Objective, weights: Weights, layers: bool = True) -> Flow
 
 
 def _trace(program: LossProgram, layers: bool, weights: Weights, factors: Any, batch: Batch) -> tuple[Any, Any, Any]:
-    tap, penalties = _Tap(), []
+    tap = _Tap()
+    penalties: list[Any] = []
 
     def on_outputs(outputs: Any) -> Any:
         penalties.extend(ops.sum(ops.cast(each, factors.dtype)) for each in program.model.losses)

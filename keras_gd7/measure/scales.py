@@ -187,7 +187,7 @@ def chance_loss(kind: str, targets: np.ndarray, sample_weight: np.ndarray | None
     elif kind == "binary":
         per_row = (scipy.special.entr(shares @ values) + scipy.special.entr(1 - shares @ values)).mean()
     else:
-        error = {
+        error: Any = {
             "squared": np.square,
             "absolute": np.abs,
             "huber": lambda gap: scipy.special.huber(delta, gap),
