@@ -133,7 +133,7 @@ def compare(name, x, y):
         "keras-gd7, cold": cheapest(cold, [0.2, 0.1, 0.05, 0.02, 0.01], truths),
         "keras-gd7, cold, default": cheapest(cold, [0.01], truths),
         "keras-gd7, tracked": cheapest(tracked, [0.2, 0.1, 0.05, 0.02, 0.01], truths),
-        "keras-gd7, tracked, default": cheapest(tracked, [0.02], truths),
+        "keras-gd7, tracked, default": cheapest(tracked, [0.01], truths),
     }
     for tool, (setting, seconds, error) in results.items():
         print(f"| {name} | {tool} | {setting} | {1000 * seconds:.0f} | {error:.2%} | {fastest / seconds:.2f} |")

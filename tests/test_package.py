@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import keras
 import pytest
 
 import keras_gd7 as gd7
@@ -65,11 +64,11 @@ def test_from_a_wheel_or_a_git_url_the_quickstart_runs_and_the_tab_loads(tmp_pat
             assert tab.errors == []
 
 
-def test_the_readmes_code_runs(tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", ["README.md", "docs/monitor.md", "docs/curvature.md"])
+def test_the_code_in_the_docs_runs(tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)
     x, y = regression_data()
-    names = {"model": tanh_network(), "x": x, "y": y, "keras": keras}
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
-    for block in blocks:
+    names = {"model": tanh_network(), "x": x, "y": y} | ({} if page == "README.md" else {"gd7": gd7})
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL):
         exec(block, names)
-    assert gd7.read_log("logs/run1")[-1].sharpness > 0
+    assert names["top"].converged if "top" in names else gd7.read_log("logs/run1")[-1].sharpness > 0

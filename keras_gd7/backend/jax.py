@@ -52,6 +52,9 @@ class CompiledOnBatches:
     def __call__(self, *arguments: Any) -> Any:
         return self._function(*arguments)
 
+    def staged(self, weights: Any, vector: Any, *rest: Any) -> tuple[Callable[[Any], Any], int]:
+        return lambda other: self._function(weights, other, *rest), 0
+
 
 def uses_xla(model: keras.Model) -> bool:
     return False

@@ -16,6 +16,8 @@ import keras
 import tensorflow as tf
 from tensorflow.python.ops import gen_nn_ops
 
+from keras_gd7.backend import sharing
+
 #: Whether `fit` takes no gradient through a value that a layer assigns to a variable and reads back.
 ASSIGNMENT_STOPS_GRADIENTS = True
 
@@ -147,6 +149,7 @@ class CompiledOnBatches:
         self._eager = bool(getattr(model, "run_eagerly", False))
         self._xla = allow_xla and uses_xla(model)
         self._traces: list[tuple[list[tf.TensorSpec], Any]] = []
+        self._halves: dict[Any, tuple[Callable, Callable] | None] = {}
         self._needs_static_shapes = False
 
     def __call__(self, *arguments: Any) -> Any:
@@ -154,6 +157,21 @@ class CompiledOnBatches:
             return self._python(*arguments)
         flat = [leaf for leaf in tf.nest.flatten(arguments) if leaf is not None]
         return self._trace_for(arguments)(*flat)
+
+    def staged(self, weights: Any, vector: Any, *rest: Any) -> tuple[Callable[[Any], Any], int]:
+        """A function of the vector alone, for which all other work is done now, and the bytes that it holds."""
+        halves = None
+        if not (self._eager or self._xla):
+            concrete = self._trace_for((weights, vector, *rest))
+            with _TRACING:
+                if concrete not in self._halves:
+                    self._halves[concrete] = sharing.cut(concrete, len(tf.nest.flatten(weights)))
+            halves = self._halves[concrete]
+        if halves is None:
+            return lambda other: self(weights, other, *rest), 0
+        held = halves[0](*(leaf for leaf in tf.nest.flatten((weights, rest)) if leaf is not None))
+        size = sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in held)
+        return lambda other: halves[1](*held, other), size
 
     def _trace_for(self, arguments: tuple) -> Any:
         batch = [leaf for leaf in tf.nest.flatten(arguments[-1]) if leaf is not None]

@@ -20,8 +20,9 @@ from keras_gd7.measure.probe import Moment, Probe
 from keras_gd7.measure.signal import SignalGauge
 from keras_gd7.measure.stepping import Stepping, quotient
 from keras_gd7.spectral.krylov import NotFiniteError, UnsoundOperatorError
+from keras_gd7.spectral.lanczos import Eigenpairs
 from keras_gd7.spectral.tracking import Tracker
-from keras_gd7.spectral.vectors import Vector, dot, norm
+from keras_gd7.spectral.vectors import Operator, Vector, dot, norm
 
 _GROUPS = 8
 
@@ -37,12 +38,14 @@ class Meter:
     """Attributes:
     gauges: The costlier measurements, by name. Each fills a `Moment`.
     seconds: What `"core"`, one `"product"` and each gauge last cost. Only the pace of measuring depends on it.
+    thrifty: Whether the plain sharpness is a gauge, where the stability ratio can do without it.
     warn: Called with a cause and a message when a measurement fails.
     """
 
-    def __init__(self, probe: Probe, seed: int = 0, tol: float = 0.01) -> None:
+    def __init__(self, probe: Probe, seed: int = 0, tol: float = 0.01, thrifty: bool = False) -> None:
         self.probe = probe
         self.gauges: dict[str, Callable[[Moment], None]] = {
+            **({"sharpness": self._sharpness} if thrifty else {}),
             "minibatch": MinibatchGauge(probe),
             "signal": SignalGauge(probe),
             "spectrum": functools.partial(survey.survey, probe),
@@ -97,6 +100,11 @@ class Meter:
         self.seconds["core"] = time.perf_counter() - began
         self.seconds.setdefault("spectrum", survey.COST * self.seconds.get("product", 0.0))
         for name in (name for name in self.gauges if name in gauges):
+            if name == "sharpness" and "sharpness" in moment.fields:
+                self.seconds.setdefault(
+                    name, self.seconds["core"] if moment.stepping and not moment.stepping.ready else 0
+                )
+                continue
             began, traces = time.perf_counter(), self.probe.program.traces
             self._attempt(name, self.gauges[name], moment)
             # Tracing is paid once, so it says little about the gauge's next turn.
@@ -104,6 +112,7 @@ class Meter:
             self.seconds[name] = (
                 self.seconds.get(name, self.seconds["core"] / 2) if traced else time.perf_counter() - began
             )
+        moment.hessian = None
         return moment
 
     def _check(self, weights: Weights) -> None:
@@ -171,30 +180,42 @@ class Meter:
             )
 
     def _curvature(self, moment: Moment) -> None:
-        operator = self.probe.objective.operator(moment.weights)
+        moment.hessian = self.probe.objective.operator(moment.weights)
+        if moment.scale is not None:
+            top = self._solve(self._preconditioned, moment.hessian.scaled(moment.scale), moment, "stability_ratio")
+        if moment.scale is None or "sharpness" not in self.gauges:
+            self._plain_sharpness(moment)
+        limit = moment.stepping.limit if moment.stepping else None
+        if limit is not None:
+            value = moment.fields["sharpness"] if moment.scale is None else float(top.values[0])
+            moment.fields.update(
+                preconditioned_sharpness=value,
+                sharpness_limit=limit if math.isfinite(limit) else None,
+                stability_ratio=value / limit,
+            )
+
+    def _solve(self, tracker: Tracker, operator: Operator, moment: Moment, field: str) -> Eigenpairs:
         began = time.perf_counter()
-        top = self._plain.largest(operator, self._tol)
+        top = tracker.largest(operator, self._tol)
         self.seconds["product"] = (time.perf_counter() - began) / top.products
-        moment.curvature, moment.top_vector = True, top.vectors[0]
-        moment.fields.update(sharpness=float(top.values[0]), sharpness_residual=float(top.residuals[0]))
+        moment.curvature = True
         if not top.converged:
-            moment.notes["sharpness"] = "The solver ran out of products: this is a lower bound."
+            moment.notes[field] = "The solver ran out of products: this is a lower bound."
+        return top
+
+    def _sharpness(self, moment: Moment) -> None:
+        if moment.curvature:
+            self._plain_sharpness(moment)
+
+    def _plain_sharpness(self, moment: Moment) -> None:
+        assert moment.hessian is not None
+        top = self._solve(self._plain, moment.hessian, moment, "sharpness")
+        moment.top_vector = top.vectors[0]
+        moment.fields.update(sharpness=float(top.values[0]), sharpness_residual=float(top.residuals[0]))
         if top.values[0]:
             shares = self.probe.layout.layer_sums(moment.top_vector * moment.top_vector)
             self._by_layer(moment, "curvature_share", shares.tolist())
         self._sampling_error(moment)
-        limit = moment.stepping.limit if moment.stepping else None
-        if limit is None:
-            return
-        if moment.scale is not None:
-            top = self._preconditioned.largest(operator.scaled(moment.scale), self._tol)
-        if not top.converged:
-            moment.notes["stability_ratio"] = "The solver ran out of products: this is a lower bound."
-        moment.fields.update(
-            preconditioned_sharpness=float(top.values[0]),
-            sharpness_limit=limit if math.isfinite(limit) else None,
-            stability_ratio=float(top.values[0]) / limit,
-        )
 
     def _sampling_groups(self) -> list[Objective]:
         """Parts of the probe whose spread shows how much another probe would differ."""

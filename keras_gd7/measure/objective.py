@@ -16,6 +16,10 @@ from keras_gd7.spectral.vectors import Operator, Vector
 
 Result = TypeVar("Result")
 
+_SHARED_BYTES = 2**28
+# Weights times rows. In a smaller pass, a second call costs more than the shared work saves.
+_SHARED_FROM = 5_000_000
+
 
 class Objective:
     """The loss that one batch of all these rows would have, computed a pass at a time.
@@ -50,14 +54,29 @@ class Objective:
         return total, gradient
 
     def operator(self, weights: Weights, kind: str = "hessian") -> Operator:
+        """Its products share one forward and backward pass, for as many passes as there is room to keep."""
         program = self.program
         function = program.compiled(
             kind, program.product if kind == "hessian" else lambda *rest: gauss_newton.product(program, *rest)
         )
 
+        staged: dict[int, Callable[[Vector], Vector]] = {}
+        room = _SHARED_BYTES
+
+        def product(weights: Weights, vector: Vector, factors: Any, batch: Batch) -> Vector:
+            nonlocal room
+            if program.layout.size * self._rows[0] < _SHARED_FROM:
+                return function(weights, vector, factors, batch)
+            if id(batch) in staged:
+                return staged[id(batch)](vector)
+            finish, size = function.staged(weights, vector, factors, batch)
+            if self._placed and size <= room:
+                staged[id(batch)], room = finish, room - size
+            return finish(vector)
+
         def apply(vector: Vector) -> Vector:
             total = None
-            for part in self.each_pass(function, weights, vector):
+            for part in self.each_pass(product, weights, vector):
                 total = part if total is None else total + part
             return total
 

@@ -16,7 +16,7 @@ from keras_gd7.measure.objective import Objective
 from keras_gd7.measure.program import LossFunction, LossProgram
 from keras_gd7.measure.sample import Sample
 from keras_gd7.measure.stepping import Stepping
-from keras_gd7.spectral.vectors import Vector
+from keras_gd7.spectral.vectors import Operator, Vector
 
 
 def batch_norm_layers(model: keras.Model) -> list[keras.Layer]:
@@ -59,6 +59,7 @@ class Moment:
     Attributes:
         stepping: `None` if the optimizer is not the one that trains these weights.
         scale: D, for which D·H·D is the preconditioned Hessian. `None` stands for the identity.
+        hessian: The probe's, while the measurement lasts. Its products share their forward pass.
         curvature: Whether Hessian products passed their self-check and may be used.
         fields: Values for the `Record`, by field name. `layers` and `notes` are as in the `Record`.
     """
@@ -70,6 +71,7 @@ class Moment:
     stepping: Stepping | None
     scale: Vector | None = None
     curvature: bool = False
+    hessian: Operator | None = None
     top_vector: Vector | None = None
     fields: dict[str, Any] = field(default_factory=dict)
     layers: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))

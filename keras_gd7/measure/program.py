@@ -100,7 +100,7 @@ class LossProgram:
         elif not self.model.weights:
             keras_internals.build_model(self.model, shapes, with_loss=False)
 
-    def compiled(self, name: str, function: Callable) -> Callable:
+    def compiled(self, name: str, function: Callable) -> Any:
         """`function(weights, ..., batch)`, compiled on first use and kept under `name`."""
         if name not in self._compiled:
 

@@ -20,9 +20,9 @@ COST = _STEPS + _TRACE_PROBES + 3 + _POINTS**2 // 5
 
 
 def survey(probe: Probe, moment: Moment) -> None:
-    if not moment.curvature:
+    operator = moment.hessian
+    if operator is None or not moment.curvature:
         return
-    operator = probe.objective.operator(moment.weights)
     if operator.vector_bytes * _STEPS > _BASIS_BYTES:
         moment.notes["spectrum"] = "The spectrum would need over 1 GiB during training. Use `Hessian` afterwards."
         return
@@ -31,6 +31,7 @@ def survey(probe: Probe, moment: Moment) -> None:
     while krylov.done < min(_STEPS, operator.size):
         krylov.grow()
     values, coordinates, residuals = krylov.ritz()
+    residuals = np.maximum(residuals, operator.rounding / 10 * np.abs(values).max())
     trace = trace_beyond(krylov, _TRACE_PROBES, rng)
     shape = geometry.classify(
         norm(moment.gradient),

@@ -16,6 +16,8 @@ _PAYBACK_SECONDS = 110.0
 # A shorter run cannot pay them back, and would be left with two records.
 _SHORT_RUN_SECONDS = 60.0
 _SPECTRUM_TURN = 10
+# Sharpness is the chart that people look for, so where it costs this little it is in every record.
+_TRIFLE_SECONDS = 0.04
 
 
 class Stopwatch:
@@ -100,7 +102,9 @@ class BudgetPace:
         chosen = []
         for name in names:
             self._credit[name] += _GAUGE_SHARE * seconds.get("core", 0.0) / len(names)
-            if self._credit[name] >= seconds.get(name, 0.0):
+            if name == "sharpness" and seconds.get(name, 0.0) < _TRIFLE_SECONDS:
+                chosen.append(name)
+            elif self._credit[name] >= seconds.get(name, 0.0):
                 self._credit[name] -= seconds.get(name, 0.0)
                 chosen.append(name)
         return chosen

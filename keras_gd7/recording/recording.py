@@ -26,7 +26,7 @@ from tb_plugin.records import Finding, Record
 
 # Relative residuals at which a solve stops. The looser one is still far below the error of a sampled probe.
 _TOLERANCE = 0.005
-_TOLERANCE_ON_A_BUDGET = 0.02
+_TOLERANCE_ON_A_BUDGET = 0.01
 
 
 class Recording:
@@ -86,7 +86,7 @@ class Recording:
             except MemoryError as error:
                 self._announcer.warn("measurement", f"nothing can be measured, and training goes on: {error}.")
             exact = options.every or options.probe_size or sample.probe_rows == sample.rows
-            self._meter = Meter(probe, options.seed, _TOLERANCE if exact else _TOLERANCE_ON_A_BUDGET)
+            self._meter = Meter(probe, options.seed, _TOLERANCE if exact else _TOLERANCE_ON_A_BUDGET, not options.every)
         # The objects are kept so that no other object can take their ids.
         objects = [model, keras_internals.compile_marker(model), *model.trainable_variables]
         self._meter_made_for = [[id(thing) for thing in objects], known, steps, objects]

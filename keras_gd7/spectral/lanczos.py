@@ -85,7 +85,7 @@ def extreme_eigenpairs(
         converged = krylov.exhausted or bool(krylov.products >= fewest_steps * k and (residuals[:k] <= allowed).all())
         if converged or krylov.products >= max_products:
             vectors = [krylov.vector(column) for column in coordinates.T[: k + spare]]
-            floor = operator.rounding / 100 * scale
+            floor = operator.rounding / 10 * scale
             return Eigenpairs(values[:k], vectors, np.maximum(residuals[:k], floor), converged, krylov.products)
         if capacity <= len(krylov.vectors) < operator.size:
             keep = max(k, (capacity - k) // 2)

@@ -170,3 +170,17 @@ def test_layers_are_named_as_users_know_them():
 
     model = stack((3, 4), block("one"), block("two"), layers.LSTM(2, name="lstm"), layers.Dense(2, name="head"))
     assert Layout(model).layers == {"one/dense": [0, 1], "two/dense": [2, 3], "lstm": [4, 5, 6], "head": [7, 8]}
+
+
+@pytest.mark.parametrize("name", ["cnn", "batch norm", "attention", "strings", "masked recurrent"])
+def test_products_that_share_their_forward_pass_are_the_same(name, monkeypatch):
+    build, x, y = (SMALL | MODELS)[name]
+    model = build()
+    hessian = gd7.Hessian(model, (x, y), batch_size=5)
+    vectors = np.random.default_rng(0).normal(size=(2, hessian.size)).astype("float32")
+    apart = [hessian.matvec(v) for v in vectors]
+    monkeypatch.setattr("keras_gd7.measure.objective._SHARED_FROM", 0)
+    operator = hessian._objective.operator(hessian._layout.read())
+    assert relative_error([operator.apply(ops.array(v)) for v in vectors], apart) < 1e-6
+    if name in ("cnn", "batch norm"):
+        assert all(hessian._objective.program.compiled("hessian", None)._halves.values())

@@ -1,0 +1,62 @@
+"""Cuts a traced TensorFlow function in two, so that the part which does not depend on one input runs only once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+# Cutting copies the graph in Python, which for a larger one takes longer than it saves.
+_MOST_OPERATIONS = 3000
+
+
+def cut(concrete: Any, varying: int) -> tuple[Callable, Callable] | None:
+    """`before(*other inputs)` and `after(*its results, input number varying)`, or `None` if there is no clean cut."""
+    operations = concrete.graph.get_operations()
+    if len(operations) > _MOST_OPERATIONS or any(op.op_def.is_stateful and op.type != "Assert" for op in operations):
+        return None
+    inputs, (output,) = concrete.inputs, concrete.outputs
+    dependent = {inputs[varying].op}
+    for operation in operations:
+        if any(tensor.op in dependent for tensor in operation.inputs):
+            dependent.add(operation)
+    needed = dependent & _upstream([output], stop=set())
+    crossing = (t for op in operations if op in needed for t in op.inputs if t.op not in dependent)
+    border = list({tensor.name: tensor for tensor in crossing if tensor.op.type != "Const"}.values())
+    if not needed or any(tensor.dtype in (tf.variant, tf.resource) for tensor in border):
+        return None
+    graph = concrete.graph.as_graph_def()
+    before = _function(graph, [tensor for index, tensor in enumerate(inputs) if index != varying], border)
+    after = _function(graph, [*border, inputs[varying]], [output])
+    return lambda *others: before(*others, *concrete.captured_inputs), lambda *given: after(*given)[0]
+
+
+def _upstream(tensors: Iterable[tf.Tensor], stop: set[str]) -> set[tf.Operation]:
+    found, waiting = set(), list(tensors)
+    while waiting:
+        tensor = waiting.pop()
+        if tensor.name not in stop and tensor.op not in found:
+            found.add(tensor.op)
+            waiting.extend(tensor.op.inputs)
+    return found
+
+
+def _function(graph: Any, feeds: Sequence[tf.Tensor], fetches: Sequence[tf.Tensor]) -> Any:
+    """The operations between `feeds` and `fetches`. With no state in the graph, control edges can be dropped."""
+    fed = {tensor.name: f"fed_{index}" for index, tensor in enumerate(feeds)}
+    kept = {operation.name for operation in _upstream(fetches, stop=set(fed))}
+    part = tf.compat.v1.GraphDef(library=graph.library, versions=graph.versions)
+    for tensor in feeds:
+        part.node.add(name=fed[tensor.name], op="Placeholder").attr["dtype"].type = tensor.dtype.as_datatype_enum
+    for node in (node for node in graph.node if node.name in kept):
+        names = [name if ":" in name else f"{name}:0" for name in node.input if not name.startswith("^")]
+        part.node.append(node)
+        part.node[-1].input[:] = [fed.get(name, name) for name in names]
+    results = [f"{fed[tensor.name]}:0" if tensor.name in fed else tensor.name for tensor in fetches]
+
+    def run(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        return tf.import_graph_def(part, dict(zip(fed.values(), tensors, strict=True)), results)
+
+    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in feeds]
+    return tf.function(run, autograph=False).get_concrete_function(*specs)
