@@ -1,6 +1,7 @@
 """The guard in real calls of `fit`."""
 
 import copy
+import itertools
 import math
 
 import keras
@@ -100,10 +101,9 @@ def test_a_monitor_logs_the_interventions_and_changes_none_of_them(tmp_path):
     for step in range(48):
         rows = slice(4 * (step % 16), 4 * (step % 16) + 4)
         losses.append(np.mean((X[rows] @ spy.states[step][0] - Y[rows]) ** 2))
-    # The first rollback, in the middle of the second epoch, takes that epoch's losses so far with it.
-    previous = max(record.step for record in records if record.step < 24)
-    kept = losses[previous:16] + losses[max(previous, guard.interventions[0].step) : 24]
-    assert next(each for each in records if each.step == 24).training_loss == pytest.approx(np.mean(kept), rel=1e-3)
+    # The rollbacks reset the epoch's running mean, from which the monitor derives its own.
+    for earlier, record in itertools.pairwise(records):
+        assert record.training_loss == pytest.approx(np.mean(losses[earlier.step : record.step]), rel=1e-3)
 
 
 def test_a_collapse_without_nan_is_rolled_back():
