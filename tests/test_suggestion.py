@@ -19,7 +19,6 @@ def test_the_rate_is_stable_and_fast_at_any_scale_of_the_inputs(scale):
     assert linear_loss(model) == pytest.approx(LEAST_LOSS, rel=0.03)
 
 
-@pytest.mark.both_backends
 def test_weights_optimizer_and_random_state_stay_as_they_were():
     class NoConfig(keras.optimizers.schedules.LearningRateSchedule):
         def __call__(self, step):

@@ -35,7 +35,7 @@ class Health:
         if rise > 0.2 * margin:
             known = self._good_skill()
             margin = max(margin, 0.25 * (self._first - self.best if math.isnan(known) else known))
-            if known > 0.2 * abs(self.best) and skill() < _COLLAPSED_SKILL * known and rise < _EXPLOSION * margin:
+            if known > 0.2 * abs(self.best) and abs(skill()) < _COLLAPSED_SKILL * known and rise < _EXPLOSION * margin:
                 trouble = "collapsed" if loss < 2 * abs(self._first) else "diverged"
             elif rise > margin:
                 trouble = "diverged"

@@ -47,7 +47,7 @@ class Rig:
         if not self.optimizer.built:
             with self.ground.devices.scope(), keras.name_scope(self.optimizer.name):
                 self.optimizer.build(self.ground.layout.variables)
-        self.state = State(self.ground.layout, self.optimizer, self.ground.program.backend)
+        self.state = State(self.ground.program, self.optimizer)
 
 
 class _Point(NamedTuple):

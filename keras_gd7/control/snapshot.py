@@ -9,7 +9,8 @@ import numpy as np
 from keras import ops
 
 from keras_gd7.measure import step_rules
-from keras_gd7.measure.layout import Layout, Weights
+from keras_gd7.measure.layout import Weights
+from keras_gd7.measure.program import LossProgram
 
 # These belong to the throttle, and to whoever else sets the rate.
 _RATE_VARIABLES = ("learning_rate", "rate_factor")
@@ -20,7 +21,8 @@ _LEAST_LOSS_SCALE = 2.0**-10
 class State:
     """The variables of a model and its optimizer, batch-norm statistics and step count included."""
 
-    def __init__(self, layout: Layout, optimizer: keras.Optimizer, backend: Any) -> None:
+    def __init__(self, program: LossProgram, optimizer: keras.Optimizer) -> None:
+        model, layout, backend = program.model, program.layout, program.backend
         self._layout, self._optimizer, self._backend = layout, optimizer, backend
         slots = [variable for variable in optimizer.variables if variable.name not in _RATE_VARIABLES]
         self._variables = [*layout.variables, *layout.fixed, *slots]
@@ -30,13 +32,17 @@ class State:
         )
         # A constant may hold infinities, as an attention mask does.
         self._exempt = ~self._finite_ones(self.read()) & [not self._variables[at].trainable for at in self._floats]
+        # With the random state of the start, every check sees the same dropout masks.
+        weights = {id(variable) for variable in model.weights}
+        self._seeds = {at: backend.read(v) for at, v in enumerate(layout.fixed) if id(v) not in weights}
 
     def read(self) -> list[Any]:
         return [self._backend.read(variable) for variable in self._variables]
 
     def weights(self, values: list[Any]) -> Weights:
         measured, fixed = len(self._layout.variables), len(self._layout.fixed)
-        return Weights(values[:measured], values[measured : measured + fixed])
+        others = values[measured : measured + fixed]
+        return Weights(values[:measured], [self._seeds.get(at, value) for at, value in enumerate(others)])
 
     def restore(self, values: list[Any]) -> None:
         for variable, value in zip(self._variables, values, strict=True):
