@@ -91,6 +91,7 @@ class Recorder(Recording):
 
 class _Loop:
     trusted = True
+    matches: bool | None = None
     steps_per_epoch: int | None = None
 
     def __init__(self, planned_batches: int | None) -> None:

@@ -27,8 +27,11 @@ def cut(concrete: Any, varying: int) -> tuple[Callable, Callable] | None:
     if not needed or any(tensor.dtype in (tf.variant, tf.resource) for tensor in border):
         return None
     graph = concrete.graph.as_graph_def()
-    before = _function(graph, [tensor for index, tensor in enumerate(inputs) if index != varying], border)
-    after = _function(graph, [*border, inputs[varying]], [output])
+    try:
+        before = _function(graph, [tensor for index, tensor in enumerate(inputs) if index != varying], border)
+        after = _function(graph, [*border, inputs[varying]], [output])
+    except ValueError:
+        return None
     return lambda *others: before(*others, *concrete.captured_inputs), lambda *given: after(*given)[0]
 
 
@@ -43,7 +46,7 @@ def _upstream(tensors: Iterable[tf.Tensor], stop: set[str]) -> set[tf.Operation]
 
 
 def _function(graph: Any, feeds: Sequence[tf.Tensor], fetches: Sequence[tf.Tensor]) -> Any:
-    """The operations between `feeds` and `fetches`. With no state in the graph, control edges can be dropped."""
+    """The operations from `feeds` to `fetches`. As they have no state, control edges and colocation can go."""
     fed = {tensor.name: f"fed_{index}" for index, tensor in enumerate(feeds)}
     kept = {operation.name for operation in _upstream(fetches, stop=set(fed))}
     part = tf.compat.v1.GraphDef(library=graph.library, versions=graph.versions)
@@ -52,6 +55,7 @@ def _function(graph: Any, feeds: Sequence[tf.Tensor], fetches: Sequence[tf.Tenso
     for node in (node for node in graph.node if node.name in kept):
         names = [name if ":" in name else f"{name}:0" for name in node.input if not name.startswith("^")]
         part.node.append(node)
+        part.node[-1].attr.pop("_class", None)
         part.node[-1].input[:] = [fed.get(name, name) for name in names]
     results = [f"{fed[tensor.name]}:0" if tensor.name in fed else tensor.name for tensor in fetches]
 

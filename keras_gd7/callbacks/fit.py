@@ -11,6 +11,8 @@ import keras
 import numpy as np
 
 from keras_gd7 import keras_internals
+from keras_gd7.measure.batches import arrays_of
+from keras_gd7.measure.data import Source
 
 _METRIC_RESETS: weakref.WeakKeyDictionary[keras.Model, int] = weakref.WeakKeyDictionary()
 
@@ -41,8 +43,27 @@ def _rows(x: Any) -> int | None:
     return int(shape[0]) if shape is not None and len(shape) else None
 
 
+def trains_on(model: keras.Model, data: Any) -> bool | None:
+    """Whether the running `fit` trains on `data`: `False` if only it has sample weights, `None` if that is unclear."""
+    fit = keras_internals.running_fit_arguments(model)
+    if _rows(fit.get("x")) is None:
+        return True if fit.get("x") is data else None
+    parts = (*(data if isinstance(data, tuple) else (data,)), None, None)[:3]
+    if fit["sample_weight"] is not None and parts[2] is None and _rows(parts[0]) is not None:
+        return False
+    theirs = fit["x"], fit["y"], fit["sample_weight"]
+    if all(ours is other for ours, other in zip(parts, theirs, strict=True)):
+        return True
+    # `validation_split` leaves `fit` with slices of what it was given.
+    if not fit["validation_split"] or _rows(parts[0]) is None:
+        return None
+    heads = [arrays_of(Source(rows).take(slice(min(32, _rows(fit["x"]) or 0)))) for rows in (parts, theirs)]
+    return (len(heads[0]) == len(heads[1]) and all(map(np.array_equal, *heads))) or None
+
+
 def has_stock_train_step(model: keras.Model) -> bool:
-    return getattr(model.train_step, "__module__", "").startswith("keras.src.backend.")
+    methods = [getattr(model, name) for name in ("train_step", "compute_loss_and_updates") if hasattr(model, name)]
+    return all(getattr(method, "__module__", "").startswith("keras.src.backend.") for method in methods)
 
 
 def metric_resets(model: keras.Model) -> int:
@@ -61,8 +82,11 @@ class FitLoop:
     Keras reports the loss as a running mean over the epoch. Its metric's total and count give the mean of any stretch.
     """
 
-    def __init__(self, callback: keras.callbacks.Callback, first_epoch: int, trusted: bool) -> None:
+    def __init__(
+        self, callback: keras.callbacks.Callback, first_epoch: int, trusted: bool, matches: bool | None
+    ) -> None:
         self.trusted = trusted
+        self.matches = matches
         self.validation_loss: float | None = None
         self._callback = callback
         self._epochs = (callback.params.get("epochs") or 0) - first_epoch

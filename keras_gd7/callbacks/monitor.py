@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from keras_gd7.callbacks.fit import FitLoop, fit_settings, has_stock_train_step
+from keras_gd7.callbacks.fit import FitLoop, fit_settings, has_stock_train_step, trains_on
 from keras_gd7.measure.program import LossFunction
 from keras_gd7.recording.options import Options
 from keras_gd7.recording.recording import Recording
@@ -84,8 +84,11 @@ class ConvergenceMonitor(Recording, keras.callbacks.Callback):
     def _begin(self) -> tuple[Watch, FitLoop]:
         """As late as possible, so that a checkpoint or rate that another callback sets is in place."""
         if self._running is None:
-            trusted = self._options.loss_fn is not None or has_stock_train_step(self.model)
-            loop = FitLoop(self, self._epoch, trusted)
+            given, stock = self._options.loss_fn is not None, has_stock_train_step(self.model)
+            matches = trains_on(self.model, self._options.data) if stock and not given else None
+            if matches and self._options.class_weight:
+                matches = None
+            loop = FitLoop(self, self._epoch, given or stock, matches)
             self._running = self._start(self.model, loop, resumed=self._epoch > 0), loop
         return self._running
 

@@ -40,7 +40,9 @@ class Probe:
         self.program = LossProgram(model, sample.probe[0], loss_fn, variables)
         self.layout = self.program.layout
         norms = batch_norm_layers(model)
-        self.couples_rows = bool(norms) or loss_fn is not None
+        stateful = any(getattr(layer, "stateful", False) for layer in keras_internals.all_layers(model))
+        fixed_rows = any(tensor.shape[0] for tensor in getattr(model, "inputs", None) or ())
+        self.couples_rows = bool(norms) or loss_fn is not None or stateful or fixed_rows
         # Each replica normalizes its own part of a batch, unless the layers are synchronized.
         parts = 1 if any(getattr(layer, "synchronized", False) for layer in norms) else self.program.devices.replicas
         self._pass_rows = -(-sample.batch_size // parts)

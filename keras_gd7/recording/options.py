@@ -46,7 +46,7 @@ class Options:
         if (self.probe_size or 0) > MOST_PROBE_ROWS:
             raise ValueError(f"`probe_size` must be at most {MOST_PROBE_ROWS:,}. Received: {self.probe_size}.")
         self.budget = arguments.number(
-            "budget", self.budget, "a share of the wall time, above 0 and below 1", lambda x: 0 < x < 1, "Try 0.05."
+            "budget", self.budget, "a share of the wall time, above 0 and at most 1", lambda x: 0 < x <= 1, "Try 0.05."
         )
         self.validation_split = arguments.fraction("validation_split", self.validation_split)
         self.seed = arguments.count("seed", self.seed, minimum=0)

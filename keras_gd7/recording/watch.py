@@ -40,6 +40,8 @@ class Trainer(Protocol):
 
     #: Whether the loop is known to minimize the measured objective, as long as the data is the same.
     trusted: bool
+    #: Whether objective and data are known to be the same, or known to differ. If `None`, the losses are compared.
+    matches: bool | None
     #: The batches that the loop will run in all, and in an epoch, if known.
     planned_batches: int | None
     steps_per_epoch: int | None
@@ -194,7 +196,10 @@ class Watch:
             return
         self._loss_checked = True
         first, reported = self._first, self._trainer.first_loss()
-        if reported is None:
+        if self._trainer.matches is not None:
+            if not self._trainer.matches:
+                self._mismatch = f"`fit` has sample weights and `data` has none, so no curvature is given. {_ADVICE}"
+        elif reported is None:
             if not self._trainer.trusted:
                 self._mismatch = f"training reports no `loss`, so what it minimizes is not known. {_ADVICE}"
         elif (batches == 1 or not self._trainer.trusted) and not self._explains(first, reported, batches):

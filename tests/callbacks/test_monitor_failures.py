@@ -109,12 +109,28 @@ def test_out_of_memory_retries_in_smaller_pieces_and_then_gives_up(tmp_path, mon
         assert last.sharpness is None and "memory ran out" in last.notes["record"]
 
 
-def test_sample_weights_that_only_fit_knows_give_no_wrong_number(tmp_path):
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"y": Y, "sample_weight": np.linspace(0, 2, 48)}, "`fit` has sample weights"),
+        ({"y": Y + 9}, "training reports a loss of"),
+    ],
+)
+def test_an_objective_that_only_fit_knows_gives_no_wrong_number(tmp_path, arguments, message):
     monitor = ConvergenceMonitor(tmp_path, (X, Y))
-    with pytest.warns(UserWarning, match="training reports a loss of"):
-        tanh_network().fit(X, Y, sample_weight=np.full(48, 9.0), verbose=0, callbacks=[monitor])
+    with pytest.warns(UserWarning, match=message):
+        tanh_network().fit(X, **arguments, verbose=0, callbacks=[monitor])
     assert all(record.sharpness is None and record.loss is None for record in monitor.records)
     assert monitor.verdict == "unknown"
+
+
+def test_an_outlier_in_the_first_batch_is_no_mismatch(tmp_path):
+    x, y = regression_data(400)
+    y[:, 0] += 1000 * (np.arange(400) % 5 == 0) * (np.arange(400) > 390)
+    monitor = ConvergenceMonitor(tmp_path, (x, y), probe_size=8)
+    tanh_network(keras.optimizers.SGD(1e-6)).fit(x, y, 398, verbose=0, callbacks=[monitor], validation_split=0.005)
+    assert monitor.records[0].loss < 10 < monitor.records[1].training_loss
+    assert monitor.records[0].sharpness > 0
 
 
 class OwnStep(keras.Model):
