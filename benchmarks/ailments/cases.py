@@ -8,7 +8,7 @@ from benchmarks.ailments.tasks import SPLITS
 
 HEALTHY_WITHIN = 0.03
 FAULTY_BEYOND = 0.10
-SEEDS = {"tuning": 0, "held_out": 100}
+SEEDS = {"tuning": 0, "retuning": 100, "held_out": 200}
 USUAL_RATES = {"sgd": 0.1, "momentum": 0.03, "rmsprop": 0.003, "adam": 0.01}
 FACTORS = (0.001, 0.01, 0.1, 0.3, 1, 3, 10, 100)
 CODES = {
@@ -30,6 +30,7 @@ CODES = {
     "small_weights": "vanishing_gradients",
     "large_weights": "exploding_gradients",
     "slow_statistics": "stale_batch_statistics",
+    "slow_single": "stale_batch_statistics",
     "origin": "saddle_point",
 }
 

@@ -32,7 +32,11 @@ SCHEDULES = {
     "warm_up": lambda share: min(1.0, 0.003 + share * 4),
     "decay_to_zero": lambda share: max(0.0, 1 - share / 0.95),
 }
-BODIES = {"slow_statistics": tasks.batch_norm(0.999), "cut_off": tasks.narrow_neck(True)}
+BODIES = {
+    "slow_statistics": tasks.batch_norm(0.999),
+    "slow_single": tasks.batch_norm(0.999, 1, 64),
+    "cut_off": tasks.narrow_neck(True),
+}
 # The faults that lie in the initial weights: what becomes of a kernel, and of a hidden layer's bias.
 WEIGHTS = {
     "constant": (lambda w: np.full_like(w, 0.02), None),

@@ -1,4 +1,4 @@
-"""Small models on real data. Thresholds are set on the `tuning` tasks, and reported on the `held_out` ones."""
+"""Small models on real data. Thresholds are set on `tuning` and `retuning`, and reported on `held_out`."""
 
 import functools
 from collections.abc import Callable
@@ -82,10 +82,15 @@ def cnn(x, outputs):
     return layers.Dense(outputs)(layers.Flatten()(x))
 
 
-def batch_norm(momentum):
+def pooling_cnn(x, outputs):
+    x = layers.MaxPooling2D()(layers.Conv2D(8, 3, activation="relu")(x))
+    return layers.Dense(outputs)(layers.Dense(32, "relu")(layers.Flatten()(x)))
+
+
+def batch_norm(momentum, depth=2, width=32):
     def body(x, outputs):
-        for _ in range(2):
-            x = layers.ReLU()(layers.BatchNormalization(momentum=momentum)(layers.Dense(32, use_bias=False)(x)))
+        for _ in range(depth):
+            x = layers.ReLU()(layers.BatchNormalization(momentum=momentum)(layers.Dense(width, use_bias=False)(x)))
         return layers.Dense(outputs)(x)
 
     return body
@@ -99,6 +104,12 @@ def attention(x, outputs):
     x = layers.Dense(16)(x)
     x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 8)(x, x))
     return layers.Dense(outputs)(layers.Flatten()(x))
+
+
+def pre_norm_attention(x, outputs):
+    x = layers.Dense(16)(x)
+    normalized = layers.LayerNormalization()(x)
+    return layers.Dense(outputs)(layers.Flatten()(x + layers.MultiHeadAttention(1, 16)(normalized, normalized)))
 
 
 def residual(x, outputs):
@@ -176,6 +187,22 @@ def _both(images, table):
     }
 
 
+def _odd_tasks(images):
+    return {
+        "neck": Task(f"{images} flat", narrow_neck(False), optimizers=TWO, odd=True, faults=("cut_off", "unfrozen")),
+        "linear": Task(
+            f"{images} flat", mlp(16, activation=None, use_bias=False), optimizers=TWO, odd=True, faults=("origin",)
+        ),
+        "zero head": _odd(f"{images} flat", mlp(48, head="zeros")),
+        "zero residual": _odd(f"{images} flat", residual),
+        "frozen backbone": _odd(f"{images} flat", frozen_backbone),
+        "one-hot": _odd(f"{images} one_hot", mlp(32)),
+        "sparse": _odd(f"{images} flat sparse", mlp(32)),
+        "ids": _odd(f"{images} ids", embedding),
+        "rescaling": _odd(f"{images} flat raw", mlp(32, before=[functools.partial(layers.Rescaling, 1 / 255)])),
+    }
+
+
 SPLITS = {
     "tuning": {
         **_both("digits", "diabetes"),
@@ -183,23 +210,30 @@ SPLITS = {
         "mse": Task("diabetes", mlp(16), "mse", None, 150, faults=(*REGRESSION, "one_column", "watched")),
         "mae": Task("fashion half flat", mlp(32), "mae", faults=(*REGRESSION, *TABLE, "tiny_batch")),
     },
-    "held_out": {
+    "retuning": {
         **_both("fashion", "breast_cancer label"),
         "recurrent": Task("digits", recurrent(layers.GRU), optimizers=("momentum", "rmsprop"), faults=ANY),
-        "neck": Task("fashion flat", narrow_neck(False), optimizers=TWO, odd=True, faults=("cut_off", "unfrozen")),
-        "linear": Task(
-            "fashion flat", mlp(16, activation=None, use_bias=False), optimizers=TWO, odd=True, faults=("origin",)
-        ),
-        "zero head": _odd("fashion flat", mlp(48, head="zeros")),
-        "zero residual": _odd("fashion flat", residual),
-        "frozen backbone": _odd("fashion flat", frozen_backbone),
-        "one-hot": _odd("fashion one_hot", mlp(32)),
-        "sparse": _odd("fashion flat sparse", mlp(32)),
-        "ids": _odd("fashion ids", embedding),
-        "rescaling": _odd("fashion flat raw", mlp(32, before=[functools.partial(layers.Rescaling, 1 / 255)])),
+        **_odd_tasks("fashion"),
         "full batch": Task("digits flat small", mlp(32, activation="tanh"), batch_size=None, steps=150, faults=ANY),
         "mse": Task("digits flat label", mlp(48, 24), "mse", faults=(*REGRESSION, *TABLE, "tiny_batch")),
         "huber": Task("fashion half flat", mlp(24, 24), "huber", optimizers=TWO, faults=(*REGRESSION, *RELU)),
         "mae": Task("diabetes", mlp(16), "mae", steps=150, optimizers=TWO, faults=(*REGRESSION, "watched")),
+    },
+    "held_out": {
+        "mlp": Task(
+            "fashion flat", mlp(64, 32, 32), batch_size=128, faults=(*TABLE, "sorted", "tiny_batch", "adagrad")
+        ),
+        "cnn": Task("digits image", pooling_cnn, optimizers=("momentum", "rmsprop"), faults=(*RELU, "sorted")),
+        "batch norm": Task("digits flat", batch_norm(0.9, 1, 64), faults=("one_column", "slow_single", *ANY[1:])),
+        "attention": Task("digits", pre_norm_attention, optimizers=("adam",), faults=ANY),
+        "recurrent": Task("digits", recurrent(layers.LSTM), optimizers=("adam",), faults=ANY),
+        "deep": Task("digits flat", mlp(*[32] * 6, kernel_initializer="he_normal"), optimizers=TWO, faults=DEEP),
+        "full batch": Task("fashion flat small", mlp(24, activation="elu"), "labels", None, 150, TWO, ANY),
+        "mse": Task("fashion half flat", mlp(32, 16), "mse", optimizers=TWO, faults=(*REGRESSION, *RELU, "tiny_batch")),
+        "huber": Task("digits flat label", mlp(64), "huber", optimizers=("momentum", "rmsprop"), faults=REGRESSION),
+        "mae": Task("digits flat label", mlp(32, 32), "mae", optimizers=TWO, faults=(*REGRESSION, "watched")),
+        "valley": Task("wine label entangled", mlp(), "mse", None, optimizers=("sgd", "momentum")),
+        "noisy labels": _odd("digits flat noisy", mlp(24, 24)),
+        **_odd_tasks("digits"),
     },
 }

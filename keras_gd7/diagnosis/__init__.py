@@ -20,8 +20,8 @@ _OBSERVED = (
 )
 # Causes that are inferred from symptoms. Any warning before one of these explains those symptoms, and silences it.
 _INFERRED = (
-    network.symmetric_units,
     network.saddle_point,
+    network.symmetric_units,
     network.exploding_gradients,
     network.vanishing_gradients,
     steps.batch_too_small,

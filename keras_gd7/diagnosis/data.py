@@ -37,7 +37,7 @@ def unscaled_inputs(run: Evidence) -> Finding | None:
     absorbed = run.now.setup.adaptive and uneven < 50 and run.level_of(run.start.loss) < 3
     return run.finding(
         "unscaled_inputs",
-        _severity(run, certain=distance > 50 and not absorbed),
+        _severity(run, certain=distance > 50 and (not absorbed or run.poor(0.3))),
         scale.layer,
         f"Features reach {scale.layer!r} far from unit scale. The largest, {scale.column}, has mean {scale.mean:.3g} "
         f"and standard deviation {scale.deviation:.3g}; the median deviation is {scale.typical_deviation:.3g}.",

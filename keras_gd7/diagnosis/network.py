@@ -52,20 +52,23 @@ def symmetric_units(run: Evidence) -> Finding | None:
     return None
 
 
-def dead_layer(run: Evidence, record: Record, at_least: float = 0.85) -> tuple[str, float] | None:
-    """The first layer that is nearly all dead. A frozen backbone and the output do not count."""
+def dead_shares(run: Evidence, record: Record) -> dict[str, float]:
+    """By layer. A frozen backbone and the output do not count."""
     names, first, last = list(record.layers), run.signal.first_layer, run.signal.last_layer
     hidden = names[names.index(first) : names.index(last)] if first in names and last in names else []
-    shares = ((name, record.layers[name].dead_share or 0.0) for name in hidden)
-    return next(((name, share) for name, share in shares if share >= at_least), None)
+    return {name: record.layers[name].dead_share or 0.0 for name in hidden}
+
+
+def _dead_layer(run: Evidence, record: Record) -> tuple[str, float] | None:
+    return next(((name, share) for name, share in dead_shares(run, record).items() if share >= 0.85), None)
 
 
 def dead_units(run: Evidence) -> Finding | None:
-    dead = dead_layer(run, run.gauged)
+    dead = _dead_layer(run, run.gauged)
     if dead is None:
         return None
     name, share = dead
-    from_the_start = dead_layer(run, run.start) is not None
+    from_the_start = _dead_layer(run, run.start) is not None
     harmful = run.poor(0.5) or (from_the_start and run.signal.chain and not run.level < 0.5)
     return run.finding(
         "dead_units",
@@ -104,7 +107,7 @@ def vanishing_gradients(run: Evidence) -> Finding | None:
     """Judged at the first weights and again now, since training often restores a weak signal."""
     first = run.start.signal or Signal()
     shrinkage = max(_shrinkage(run.start), _shrinkage(run.gauged))
-    if not shrinkage < 0.03 or not run.level_of(run.start.loss) > 0.8 or dead_layer(run, run.start):
+    if not shrinkage < 0.03 or not run.level_of(run.start.loss) > 0.8 or _dead_layer(run, run.start):
         return None
     certain = shrinkage < (1e-5 if run.now.setup.adaptive else 1e-3)
     return run.finding(
@@ -161,7 +164,8 @@ def saddle_point(run: Evidence) -> Finding | None:
     lowest, largest = record.lowest_curvature, record.sharpness
     if lowest is None or largest is None or not lowest < -max(0.01 * abs(largest), 1e-4 * abs(record.loss or 0.0)):
         return None
-    if run.level < 0.8:
+    # Equal units that have drifted onto a saddle are still the cause.
+    if run.level < 0.8 or (run.start.lowest_curvature is None and symmetric_units(run)):
         return None
     return run.finding(
         "saddle_point",

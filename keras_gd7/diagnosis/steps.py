@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from keras_gd7.diagnosis.evidence import Evidence, reach, rounded
-from keras_gd7.diagnosis.network import dead_layer
-from tb_plugin.records import Finding, LayerRecord, Record
+from keras_gd7.diagnosis.network import dead_shares
+from tb_plugin.records import Finding, Record
 
 _SMALL_BATCH = 8
 # Adaptive methods move each weight by about their rate, so good rates vary little from model to model.
@@ -18,7 +18,7 @@ def batch_too_small(run: Evidence) -> Finding | None:
     if setup.batch_size is None or setup.batch_size > _SMALL_BATCH or setup.batch_size_estimated:
         return None
     # If the whole data's curvature forbade this rate from the start, a larger batch would not help.
-    if (run.start.stability_ratio or 0.0) > 1 or not (evidence := _harm(run)):
+    if (run.start.stability_ratio or 0.0) > 2 or not (evidence := _harm(run)):
         return None
     if setup.adaptive and run.peak_rate > 10 * _USUAL_ADAPTIVE_RATE:
         return None
@@ -57,9 +57,13 @@ def _harm(run: Evidence) -> str | None:
         return f"The loss went from {first:.3g} to {now:.3g}"
     if not run.poor(0.15):
         return None
-    dead = dead_layer(run, run.gauged, 0.5 if run.level > 0.75 else 0.75)
-    if dead and run.poor(0.4) and dead[1] - (run.start.layers.get(dead[0], LayerRecord()).dead_share or 0.0) > 0.4:
-        return f"{dead[1]:.0%} of the units of {dead[0]!r} have died and the loss stays at {now:.3g}"
+    before = dead_shares(run, run.start)
+    for name, share in dead_shares(run, run.gauged).items():
+        # The more of a layer has died, or the larger the steps, the less harm it takes to blame them.
+        harmful = share >= 0.5 if run.level > 0.75 else share >= 0.75 and run.level > 0.4
+        harmful |= share >= 0.65 and run.level > 0.3 and reach(run.sampled) > 1
+        if harmful and share - before.get(name, 0.0) > 0.4:
+            return f"{share:.0%} of the units of {name!r} have died and the loss stays at {now:.3g}"
     growth = _weight_norm(run.now) / (_weight_norm(run.start) or math.nan)
     peak = max(run.course.losses, default=first)
     if run.poor(0.8) and (growth > 5 or peak > 3 * max(first, run.chance or 0.0)) and not reach(run.sampled) < 1e-3:
@@ -68,9 +72,10 @@ def _harm(run: Evidence) -> str | None:
         )
     # Noise costs nothing until the end, as a schedule or a callback may still lower the rate.
     lasting = run.now.final or (run.level > 0.6 and not run.now.setup.scheduled)
-    if run.noise > 0.15 and lasting and not run.fall > 0.15:
+    if lasting and run.noise > (0.3 if run.fall > 0.15 else 0.15):
         return f"The loss bounces around {now:.3g}, and gradient noise accounts for about {run.sampled.noise_loss:.2g}"
-    unstable = (run.start.stability_ratio or 0.0) > 1 and reach(run.sampled) > 0.8 and run.fall < -0.05
+    unstable = (run.start.stability_ratio or 0.0) > 1 and reach(run.sampled) > 0.8
+    unstable &= run.fall < (0.05 if reach(run.sampled) > 1.2 else -0.05)
     if (run.poor(0.5) and unstable) or (run.poor(0.8) and reach(run.sampled) > 1.5 and not run.fall > 0.05):
         return f"The loss bounces around {now:.3g}, with steps {reach(run.sampled):.2g} times the stable size"
     return None
@@ -125,7 +130,7 @@ def learning_rate_too_low(run: Evidence) -> Finding | None:
         return None
     share = _peak_reach(run)
     # Curvature grows as training gets going, so the advice takes only part of the room.
-    rate = run.peak_rate * min(max(0.1 / share, 4), 1000)
+    rate = run.peak_rate * min(max(0.1 / share, 3), 1000)
     if run.now.setup.adaptive:
         rate = min(rate, max(_USUAL_ADAPTIVE_RATE, 4 * run.peak_rate))
     return run.finding(
@@ -160,13 +165,16 @@ def _is_slow(run: Evidence) -> bool:
     # Steps that are still to come are as good as a larger rate.
     planned = 0 if run.now.final else (run.now.setup.planned_steps or 0) - run.course.first_step
     share = _peak_reach(run) * max(1.0, planned / max(run.steps, 1))
-    if run.warming_up or _bounces(run) or not (run.poor(0.2) and 0 < share < 0.2):
+    if run.warming_up or _bounces(run) or not (run.poor(0.2) and 0 < share < 0.5):
         return False
     began = run.level_of(run.start.loss)
-    if began > 0.8 and run.level > (0.6 if share < 0.01 else 0.8) and _slopes(run):
+    if share < 0.2 and began > 0.8 and run.level > (0.75 if share < 0.01 else 0.8) and _slopes(run):
         return True
     # Loss falls about evenly in the logarithm of time, and a larger rate buys time.
-    return began - run.level > 0.1 and run.level * run.fall * math.log(0.5 / share) > 0.05
+    pace = run.level * run.fall if began - run.level > 0.1 else 0.0
+    # A run that ends in full descent, with next to no noise, had room whatever its sharpness has risen to.
+    cut_short = run.now.final and pace > 0.028 and run.noise < 0.02 * run.level
+    return cut_short or (share < 0.2 and pace * math.log(0.5 / share) > 0.05)
 
 
 def _slopes(run: Evidence) -> bool:

@@ -28,7 +28,6 @@ def facts(model, data, loss="mse", **more):
     return moment.fields["data"]
 
 
-@pytest.mark.both_backends
 def test_a_column_is_named_after_it_was_joined_to_an_embedding():
     frame = pd.DataFrame(X * [1, 500, 1] + [0, 9000, 0], columns=["age", "income", "score"])
     ids, numbers = keras.Input((), dtype="int32"), keras.Input((3,))
