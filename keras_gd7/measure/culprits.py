@@ -19,7 +19,6 @@ from keras_gd7.spectral.symmetry import fault_of
 from keras_gd7.spectral.vectors import Operator
 
 _ROWS = 8
-_TESTED_PACKAGES = ("keras", "keras_gd7", "tensorflow", "jax")
 
 
 def failure(error: Exception) -> str:
@@ -54,10 +53,14 @@ def find(program: LossProgram, weights: Weights, batch: Batch, everywhere: bool)
 
 
 def _is_suspect(layer: keras.Layer) -> bool:
-    parts = [type(layer), getattr(layer, "activation", None), getattr(layer, "function", None)]
-    modules = [getattr(part, "__module__", None) or "" for part in parts if part is not None]
-    straight_through = isinstance(layer, keras.layers.TernaryDense)
-    return straight_through or any(module.partition(".")[0] not in _TESTED_PACKAGES for module in modules)
+    """Whether the layer runs code that the sweep of stock layers does not cover, or a straight-through gradient."""
+    activation = getattr(layer, "activation", None)
+    name = getattr(activation, "__name__", "")
+    return (
+        type(layer).__module__.partition(".")[0] not in ("keras", "keras_gd7")
+        or isinstance(layer, keras.layers.Lambda | keras.layers.TernaryDense)
+        or activation is not getattr(keras.activations, name, None)
+    )
 
 
 @contextlib.contextmanager
