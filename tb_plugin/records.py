@@ -246,6 +246,8 @@ class Record(_Value):
     #: The value of `preconditioned_sharpness` above which full-batch steps are unstable.
     sharpness_limit: float | None = None
     stability_ratio: float | None = None
+    #: The solver's bound on the error of `stability_ratio`.
+    stability_ratio_residual: float | None = None
     #: Curvature along mini-batch gradients at the training batch size, preconditioned as above.
     batch_sharpness: float | None = None
     batch_sharpness_error: float | None = None

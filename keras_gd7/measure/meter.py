@@ -35,24 +35,30 @@ class Before(NamedTuple):
 
 
 class Meter:
-    """Attributes:
-    gauges: The costlier measurements, by name. Each fills a `Moment`.
-    seconds: What `"core"`, one `"product"` and each gauge last cost. Only the pace of measuring depends on it.
-    thrifty: Whether the plain sharpness is a gauge, where the stability ratio can do without it.
-    warn: Called with a cause and a message when a measurement fails.
+    """Measures a model on a probe, again and again.
+
+    Args:
+        tol: The relative residual at which a solve stops.
+        ratio_tol: If given, a preconditioned solve stops at this one, and the plain sharpness becomes a gauge wherever
+            the stability ratio can do without it.
+
+    Attributes:
+        gauges: The costlier measurements, by name. Each fills a `Moment`.
+        seconds: What `"core"`, one `"product"` and each gauge last cost. Only the pace of measuring depends on it.
+        warn: Called with a cause and a message when a measurement fails.
     """
 
-    def __init__(self, probe: Probe, seed: int = 0, tol: float = 0.01, thrifty: bool = False) -> None:
+    def __init__(self, probe: Probe, seed: int = 0, tol: float = 0.01, ratio_tol: float | None = None) -> None:
         self.probe = probe
         self.gauges: dict[str, Callable[[Moment], None]] = {
-            **({"sharpness": self._sharpness} if thrifty else {}),
+            **({"sharpness": self._sharpness} if ratio_tol else {}),
             "minibatch": MinibatchGauge(probe),
             "signal": SignalGauge(probe),
             "spectrum": functools.partial(survey.survey, probe),
         }
         self.seconds: dict[str, float] = {}
         self.warn: Callable[[str, str], None] = lambda cause, message: None
-        self._tol = tol
+        self._tolerances = {"sharpness": tol, "stability_ratio": ratio_tol or tol}
         self._plain, self._preconditioned = Tracker(seed), Tracker(seed + 1)
         self._checked = False
         self._unsound: str | None = None
@@ -187,16 +193,21 @@ class Meter:
             self._plain_sharpness(moment)
         limit = moment.stepping.limit if moment.stepping else None
         if limit is not None:
-            value = moment.fields["sharpness"] if moment.scale is None else float(top.values[0])
+            value, residual = (
+                (moment.fields["sharpness"], moment.fields["sharpness_residual"])
+                if moment.scale is None
+                else (float(top.values[0]), float(top.residuals[0]))
+            )
             moment.fields.update(
                 preconditioned_sharpness=value,
                 sharpness_limit=limit if math.isfinite(limit) else None,
                 stability_ratio=value / limit,
+                stability_ratio_residual=residual / limit,
             )
 
     def _solve(self, tracker: Tracker, operator: Operator, moment: Moment, field: str) -> Eigenpairs:
         began = time.perf_counter()
-        top = tracker.largest(operator, self._tol)
+        top = tracker.largest(operator, self._tolerances[field])
         self.seconds["product"] = (time.perf_counter() - began) / top.products
         moment.curvature = True
         if not top.converged:

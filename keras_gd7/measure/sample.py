@@ -25,13 +25,15 @@ _MOST_DEFAULT_ROWS = 2048
 
 @dataclass(frozen=True)
 class Sample:
-    """Attributes:
-    probe: The rows that curvature is measured on, in training batches.
-    batches: A few whole training batches, for the mini-batch gauges. They overlap with the probe.
-    first: The first training batch in the data's own order.
-    rows: The rows in the data, if its end was seen.
-    partial: Whether some of the data had no chance of being drawn.
-    inspection: What reading the data in its own order showed, if that was asked for.
+    """Rows of the training data, ready to measure on.
+
+    Attributes:
+        probe: The rows that curvature is measured on, in training batches.
+        batches: A few whole training batches, for the mini-batch gauges. They overlap with the probe.
+        first: The first training batch in the data's own order.
+        rows: The rows in the data, if its end was seen.
+        partial: Whether some of the data had no chance of being drawn.
+        inspection: What reading the data in its own order showed, if that was asked for.
     """
 
     probe: list[Batch]

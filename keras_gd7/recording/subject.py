@@ -23,6 +23,7 @@ _RATE_FIELDS = (
     "preconditioned_sharpness",
     "sharpness_limit",
     "stability_ratio",
+    "stability_ratio_residual",
     "batch_sharpness_band",
 )
 

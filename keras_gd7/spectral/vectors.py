@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -51,6 +52,9 @@ class Operator:
 
 
 def dot(left: Vector, right: Vector) -> float:
+    if _on_host(left):
+        with np.errstate(all="ignore"):
+            return float(np.asarray(left) @ np.asarray(right))
     return float(ops.sum(left * right))
 
 
@@ -74,6 +78,9 @@ def unit(vector: Vector) -> Vector:
 
 def project_out(basis: Sequence[Vector], vector: Vector) -> tuple[Vector, np.ndarray]:
     """`vector` less its parts along an orthonormal basis, and those parts' coefficients."""
+    if _on_host(vector):
+        found = np.array([dot(vector, direction) for direction in basis])
+        return _add_on_host(np.array(vector), -found, basis), found
     coefficients = []
     for group in _groups(len(basis)):
         vector, found = _compiled(_project_out, vector, len(basis[group]))(vector, *basis[group])
@@ -82,6 +89,8 @@ def project_out(basis: Sequence[Vector], vector: Vector) -> tuple[Vector, np.nda
 
 
 def combine(basis: Sequence[Vector], coefficients: np.ndarray) -> Vector:
+    if _on_host(basis[0]):
+        return _add_on_host(np.zeros_like(np.asarray(basis[0])), coefficients, basis)
     total = ops.zeros_like(basis[0])
     for group in _groups(len(basis)):
         weights = ops.convert_to_tensor(np.ascontiguousarray(coefficients[group]), total.dtype)
@@ -101,6 +110,25 @@ def _concatenator(signature: tuple) -> Callable:
     return backend.current().compile_arithmetic(
         lambda tensors: ops.concatenate([ops.reshape(tensor, [-1]) for tensor in tensors]), False
     )
+
+
+def _on_host(vector: Vector) -> bool:
+    """On a CPU, NumPy reads a tensor's memory in place, and has nothing to trace or compile."""
+    return vector.shape[0] <= _FUSE_ABOVE and not _has_accelerator()
+
+
+@functools.cache
+def _has_accelerator() -> bool:
+    return any(not name.lower().startswith("cpu") for name in keras.distribution.list_devices())
+
+
+def _add_on_host(total: np.ndarray, coefficients: np.ndarray, basis: Sequence[Vector]) -> Vector:
+    # Not BLAS, whose idle threads spin and slow the training that follows.
+    scratch = np.empty_like(total)
+    with np.errstate(all="ignore"):
+        for coefficient, direction in zip(coefficients, basis, strict=True):
+            total += np.multiply(np.asarray(direction), float(coefficient), out=scratch)
+    return ops.convert_to_tensor(total)
 
 
 def _project_out(vector: Vector, *basis: Vector) -> tuple[Vector, Vector]:

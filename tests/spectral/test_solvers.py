@@ -11,6 +11,7 @@ from keras_gd7.spectral.lanczos import extreme_eigenpairs
 from keras_gd7.spectral.trace import estimate_trace
 from keras_gd7.spectral.tracking import Tracker
 from keras_gd7.spectral.vectors import Operator
+from tests.dense import relative_error
 
 pytestmark = pytest.mark.both_backends
 
@@ -54,6 +55,15 @@ def test_a_multiple_of_the_identity(value):
     pairs = extreme_eigenpairs(operator_of(value * np.eye(30)), 3)
     assert pairs.converged
     np.testing.assert_allclose(pairs.values, value, rtol=1e-6)
+
+
+def test_the_accelerators_arithmetic_gives_the_same_pairs(monkeypatch):
+    monkeypatch.setattr("keras_gd7.spectral.vectors._has_accelerator", lambda: True)
+    values = np.linspace(-1, 5, 30)
+    pairs = extreme_eigenpairs(operator_of(with_spectrum(values)), 2, tol=1e-4)
+    assert pairs.products > 16
+    np.testing.assert_allclose(pairs.values, values[:-3:-1], rtol=1e-5)
+    assert relative_error(np.array(pairs.vectors) @ with_spectrum(values), pairs.values[:, None] * pairs.vectors) < 1e-4
 
 
 def test_the_whole_spectrum_of_a_tiny_matrix():
