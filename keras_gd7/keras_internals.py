@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -47,10 +48,9 @@ def build_model(model: keras.Model, batch: Sequence[Any], with_loss: bool) -> No
     x, y, sample_weight = batch
     # JAX would take the model for an array if it were an argument.
     y_pred = keras.src.backend.compute_output_spec(lambda x: call_model(model, x, True), x)
-    if with_loss:
-        keras.src.backend.compute_output_spec(
-            lambda *parts: compute_loss(model, *parts, True), x, y, y_pred, sample_weight
-        )
+    if with_loss and model._compile_loss is not None:
+        loss = functools.partial(compute_loss, model, training=True)
+        keras.src.backend.compute_output_spec(loss, x, y, y_pred, sample_weight)
 
 
 def trace_symbolically(function: Callable[[Any], Any], x: Any) -> None:

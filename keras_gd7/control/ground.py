@@ -23,6 +23,7 @@ from keras_gd7.measure.sample import draw
 
 _JUDGED_ROWS = 256
 _MOST_JUDGED_BATCHES = 8
+_FEWEST_HELD_OUT_ROWS = 64
 _POOL_ROWS = 40_000
 _POOL_BYTES = 2**27
 
@@ -70,7 +71,7 @@ class Ground:
     """Nothing here writes to the model. Raises `ValueError` if the data does not fit it.
 
     Attributes:
-        judge: The loss on a fixed sample. Trials do not train on it, unless the data has only a few batches.
+        judge: The loss on a fixed sample. Trials do not train on it, unless the data has few rows or batches.
         lessons: One objective for each of a trial's `updates`, or fewer that it goes through again.
     """
 
@@ -87,7 +88,7 @@ class Ground:
         # A short last batch would be a noisier step than training takes.
         pool = pool[:-1] if len(pool) > 1 and count_rows(pool[-1]) < count_rows(pool[0]) else pool
         judged = pool[: min(math.ceil(_JUDGED_ROWS / sample.batch_size), _MOST_JUDGED_BATCHES)]
-        if len(pool) >= 4:
+        if len(pool) // 4 * sample.batch_size >= _FEWEST_HELD_OUT_ROWS:
             judged = judged[: len(pool) // 4]
             pool = pool[len(judged) :]
         self._probe = Probe(model, replace(sample, probe=judged, batches=[]), task.loss_fn, task.variables)

@@ -29,7 +29,7 @@ from tb_plugin.records import Intervention
 _STAGE = 4
 _GAP_PER_JUDGED_BATCH = 32
 _SHORT_TRIAL, _LONG_TRIAL = (32, 100), 200
-_SHORT_TRIAL_SHARE = 1 / 40
+_SHORT_TRIAL_SHARE = 1 / 64
 # A schedule's own warm-up and decay let it peak well above the best constant rate.
 _SCHEDULE_LEEWAY = 10.0
 _CUT, _DEEP_CUT = 3.0, 10.0
@@ -212,13 +212,22 @@ class Pilot:
             return
         again = self._failed_from == self._good.step or (not finite and self._highest_failed > 0)
         cut = _DEEP_CUT if again else _CUT
-        self._highest_failed, self._failed_from = max(self._highest_failed, before), self._good.step
-        # A schedule that is still rising must not come back to the rate that failed.
-        self._target = min(self._share, before / peak if 0 < before < peak else 1.0) / cut
         self._restore()
+        # No cut of fixed size is enough for a rate that is orders of magnitude too high.
+        excess = self._excess(before / cut)
+        self._highest_failed, self._failed_from = max(self._highest_failed, before / excess), self._good.step
+        # A schedule that is still rising must not come back to the rate that failed.
+        self._target = min(self._share, before / peak if 0 < before < peak else 1.0) / cut / excess
         self._set_share(self._target)
         went = f"so training goes back to step {self._good.step} and on at a rate of {self.throttle.rate:.3g}"
         self._report("rollback", f"{what} at a rate of {before:.3g}, {went}", before, self._good.step)
+
+    def _excess(self, rate: float) -> float:
+        """How many times `rate` is above what the curvature at the last good point allows, and at least 1."""
+        if not self._trusted:
+            return 1.0
+        slope = Slope(self._ground, self.rig.optimizer, self._state.weights(self._good.values))
+        return self._agreed(rate / slope.critical_rate(rate))
 
     def _stop(self, why: str) -> None:
         self.stopped = True

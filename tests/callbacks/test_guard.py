@@ -119,6 +119,28 @@ def test_a_collapse_without_nan_is_rolled_back():
     assert history["loss"][-1] < 0.2 * Y.var()
 
 
+def test_one_rollback_is_enough_for_an_absurd_rate():
+    model, guard = linear(keras.optimizers.SGD(0.02)), StabilityGuard((X, Y))
+    fit(model, [jump(1, 1e9), guard], 4, batch_size=64)
+    (rollback,) = guard.interventions
+    assert rollback.kind == "rollback" and LIMIT / 4 < rollback.learning_rate_after < 2 * LIMIT
+
+
+def test_a_model_without_targets():
+    class Autoencoder(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = keras.layers.Dense(4)
+
+        def call(self, x):
+            self.add_loss(keras.ops.mean((self.dense(x) - x) ** 2))
+            return x
+
+    model, guard = Autoencoder(), StabilityGuard(X)
+    model.compile(keras.optimizers.SGD(100.0))
+    assert fit(model, [guard], data=(X, None))["loss"][-1] < 0.01 and kinds(guard) == ["warm_up"]
+
+
 def test_one_spike_is_left_to_heal():
     class Kick(keras.callbacks.Callback):
         def on_train_batch_begin(self, batch, logs=None):
