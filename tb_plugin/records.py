@@ -93,8 +93,6 @@ class Setup(_Value):
     #: The probe was drawn from the first part of the data only.
     probe_partial: bool = False
     weights: int | None = None
-    #: `"hessian"`, or `"gauss_newton"` where a layer has no sound second derivative.
-    operator: str = "hessian"
     #: Updates that `fit` plans to reach, on the scale of `Record.step`.
     planned_steps: int | None = None
     steps_per_epoch: int | None = None

@@ -61,8 +61,9 @@ def _safe_max_pooling() -> Iterator[None]:
 
         return run
 
-    kernels = ("max_pool_grad_grad", "max_pool_grad_grad_v2", "max_pool3d_grad_grad")
-    with _TRACING, mock.patch.multiple(gen_nn_ops, **{k: holding_its_input(getattr(gen_nn_ops, k)) for k in kernels}):
+    names = ("max_pool_grad_grad", "max_pool_grad_grad_v2", "max_pool3d_grad_grad")
+    kernels: dict[str, Any] = {name: holding_its_input(getattr(gen_nn_ops, name)) for name in names}
+    with _TRACING, mock.patch.multiple(gen_nn_ops, **kernels):
         yield
 
 

@@ -37,7 +37,6 @@
  * @property {boolean} batch_size_estimated
  * @property {number} [probe_rows]
  * @property {boolean} probe_partial
- * @property {string} operator
  */
 
 /**

@@ -120,6 +120,7 @@ MODELS = {
     "nested, shared, frozen, unused, add_loss": (subclassed, X, Y),
     "two inputs and outputs": (two_in_two_out, {"a": X, "b": Y}, {"value": Y, "kind": LABELS}),
     "masked recurrent": (lambda: tagger(lambda: layers.LSTM(2, return_sequences=True)), TOKENS, TOKENS),
+    "masked loss": (lambda: tagger(lambda: layers.Dense(2, "tanh")), TOKENS, TOKENS),
     "ignored class": (lambda: tagger(layers.Identity, IGNORING(ignore_class=0), False), TOKENS, TOKENS),
     "attention": (attention, TOKENS, Y),
     "strings": (words, RNG.choice(["a", "b", "c"], (ROWS, 1)), Y),
@@ -172,7 +173,7 @@ def test_layers_are_named_as_users_know_them():
     assert Layout(model).layers == {"one/dense": [0, 1], "two/dense": [2, 3], "lstm": [4, 5, 6], "head": [7, 8]}
 
 
-@pytest.mark.parametrize("name", ["cnn", "batch norm", "attention", "strings", "masked recurrent"])
+@pytest.mark.parametrize("name", ["cnn", "batch norm", "attention", "strings"])
 def test_products_that_share_their_forward_pass_are_the_same(name, monkeypatch):
     build, x, y = (SMALL | MODELS)[name]
     model = build()

@@ -122,7 +122,6 @@ VERSION_1 = [
             probe_rows=512,
             probe_partial=True,
             weights=99,
-            operator="gauss_newton",
             planned_steps=320,
             steps_per_epoch=32,
             architecture="0a1b",

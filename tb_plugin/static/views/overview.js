@@ -79,7 +79,6 @@ function summary(dashboard, run) {
     run.interventions.length > 0 && `The guard took ${counted(run.interventions.length, "action")}; see Stability.`,
     run.superseded > 0 &&
       `The run restarted from an earlier step, which replaced ${counted(run.superseded, "record")}.`,
-    latest.setup.operator === "gauss_newton" && "Curvature is that of the Gauss-Newton matrix, not the Hessian.",
     latest.setup.probe_partial && "The fixed sample comes from the first part of the data only.",
   ];
   return h(
