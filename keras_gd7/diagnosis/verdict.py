@@ -18,7 +18,7 @@ def verdict(run: Evidence, findings: Sequence[Finding]) -> str:
     if "step_size_collapsed" in codes or (run.poor(0.9) and not run.fall > 0.02):
         return "stalled" if codes or run.data.chance_loss else "unknown"
     # A healthy word needs a loss that has come down, now or in an earlier fit.
-    troubled = "learning_rate_too_high" in codes or (codes - {"learning_rate_too_low"} and run.poor(0.9))
+    troubled = "learning_rate_too_high" in codes or (run.poor(0.9) and "learning_rate_too_low" not in codes)
     if troubled or not (now.loss < start.loss or run.level < 0.8):
         return "unknown"
     if (now.stability_ratio or 0.0) >= 0.8:

@@ -69,6 +69,8 @@ SLOW = (1.9, 1.8, 1.7, 1.6, 1.5, 1.4, 1.3, 1.2)
         (record(800, 2.0, [2.0] * 8), ("stalled", [])),
         (record(17, math.nan), ("diverging", ["learning_rate_too_high"])),
         (record(800, None), ("unknown", [])),
+        # A run that ends at chance is not healthy, even if its loss was falling.
+        (record(800, 1.95, (*[2.2] * 6, 1.9, 1.9), stability_ratio=1.0), ("unknown", [])),
         # One spike, and a plateau at the start, are no failures.
         (record(200, 60.0, (*FALLING[:7], 30.0), stability_ratio=9.0), ("unknown", [])),
         (record(100, 2.0, [2.0] * 8, stability_ratio=0.001), ("unknown", [])),
