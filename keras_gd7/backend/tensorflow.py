@@ -290,6 +290,4 @@ class Devices:
         first_replica_only = self._strategy.experimental_distribute_values_from_function(
             lambda context: mine if context.replica_id_in_sync_group % len(self._names) == 0 else tf.zeros_like(mine)
         )
-        return (
-            self._strategy.reduce("SUM", self._strategy.run(tf.identity, (first_replica_only,)), None).numpy().tolist()
-        )
+        return self._strategy.reduce("SUM", first_replica_only, None).numpy().tolist()
