@@ -8,8 +8,8 @@ import tempfile
 import time
 
 import keras
-import keras_hub
 import numpy as np
+from keras.src.backend.common import masking
 
 from benchmarks import workloads
 from benchmarks.monitor import TimedMonitor, describe_cost
@@ -19,11 +19,19 @@ def as_images(pixels):
     return np.repeat(np.pad(pixels, [(0, 0), (2, 2), (2, 2), (0, 0)]), 3, axis=-1) * 4 - 1.5
 
 
+def pretrained_backbone():
+    # KerasHub 0.32 imports these two from where Keras kept them before 3.16.
+    keras.src.backend.get_keras_mask, keras.src.backend.set_keras_mask = masking.get_keras_mask, masking.set_keras_mask
+    import keras_hub
+
+    return keras_hub.models.Backbone.from_preset("hf://timm/resnet18.a1_in1k")
+
+
 def main():
     keras.utils.set_random_seed(0)
     (x, y), (x_test, y_test) = workloads.fashion_mnist()
     x, y, test = as_images(x[:9600]), y[:9600], (as_images(x_test[:1000]), y_test[:1000])
-    backbone = keras_hub.models.Backbone.from_preset("hf://timm/resnet18.a1_in1k")
+    backbone = pretrained_backbone()
     head = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(10, "softmax")]
     model = keras.Sequential([keras.Input((32, 32, 3)), backbone, *head])
     print("| Phase | Weights | λmax, first and last | Verdict, findings | Test accuracy | Monitor |")

@@ -62,6 +62,7 @@ class Meter:
         self._plain, self._preconditioned = Tracker(seed), Tracker(seed + 1)
         self._checked = False
         self._unsound: str | None = None
+        self._refused_at = 0.0
         self._groups = self._sampling_groups()
 
     def measure(
@@ -88,10 +89,12 @@ class Meter:
         before: Before | None,
         gauges: Collection[str],
     ) -> Moment:
-        self._check(weights)
-        began = time.perf_counter()
         layout = self.probe.layout
+        began = time.perf_counter()
         loss, gradient = self.probe.objective.loss_and_gradient(weights)
+        checking = time.perf_counter()
+        self._check(weights, loss)
+        began += time.perf_counter() - checking
         moment = Moment(step, weights, loss, gradient, None if optimizer is None else Stepping(optimizer, layout))
         self._sizes(moment, before)
         self._rates(moment)
@@ -121,16 +124,18 @@ class Meter:
         moment.hessian = None
         return moment
 
-    def _check(self, weights: Weights) -> None:
-        if self._checked:
+    def _check(self, weights: Weights, loss: float) -> None:
+        # A saturated start can drown products in rounding, so a refusal is looked at again once the loss has halved.
+        if self._checked and not (self._unsound and abs(loss) < self._refused_at / 2):
             return
         try:
             soundness.check(self.probe.objective, weights)
+            self._unsound = None
         except NotFiniteError:
             return
         except UnsoundOperatorError as error:
-            self._unsound = str(error)
-            self.warn("unsound", f"no curvature will be shown. {error}")
+            self._unsound, self._refused_at = str(error), abs(loss)
+            self.warn("unsound", f"no curvature is shown. {error}")
         self._checked = True
 
     def _attempt(self, name: str, gauge: Callable[[Moment], None], moment: Moment) -> None:
@@ -232,7 +237,8 @@ class Meter:
         """Parts of the probe whose spread shows how much another probe would differ."""
         sample = self.probe.sample
         batches = sample.probe
-        if not self.probe.couples_rows:
+        # Another batch shape costs XLA a compilation, so batches are cut only if there are too few of them.
+        if not self.probe.couples_rows and len(batches) < _GROUPS // 2:
             batches = [part for batch in batches for part in split(batch, -(-sample.probe_rows // _GROUPS))]
         return [self.probe.objective_on(batches[start::_GROUPS]) for start in range(min(_GROUPS, len(batches)))]
 

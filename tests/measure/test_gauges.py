@@ -23,7 +23,7 @@ def measure(model, batch_size, probe_size):
 def test_batch_sharpness_noise_scale_and_sampling_error():
     model = tanh_network(keras.optimizers.SGD(0.1, 0.9))
     w = flat(model.get_weights())
-    fields, sample = measure(model, 64, 256)
+    fields, sample = measure(model, 64, 512)
     quotients = []
     for x, y, _ in sample.batches:
         gradient = TanhOracle(x, y).gradient(w)
@@ -38,7 +38,7 @@ def test_batch_sharpness_noise_scale_and_sampling_error():
     assert fields["noise_scale"] == pytest.approx(rows.var(0).sum() / np.sum(rows.mean(0) ** 2), rel=0.4)
 
     rng = np.random.default_rng(0)
-    probes = [rng.choice(2000, 256, replace=False) for _ in range(40)]
+    probes = [rng.choice(2000, 512, replace=False) for _ in range(40)]
     spread = np.std([np.linalg.eigvalsh(TanhOracle(X[p], Y[p]).hessian(w))[-1] for p in probes])
     # Eight groups know a deviation to about 27%.
     assert 0.4 * spread < fields["sharpness_sampling_error"] < 1.7 * spread

@@ -60,3 +60,13 @@ def test_the_monitor_names_the_layer_and_shows_no_curvature(tmp_path):
     for record in monitor.records:
         assert (record.sharpness, record.stability_ratio, record.batch_sharpness, record.spectrum) == (None,) * 4
         assert record.loss > 0 and "'odd'" in record.notes["sharpness"]
+
+
+@pytest.mark.tensorflow_only
+def test_a_refusal_is_looked_at_again_once_the_loss_has_halved(tmp_path, monkeypatch):
+    faults = iter(["is not symmetric"])
+    monkeypatch.setattr("keras_gd7.measure.soundness.fault_of", lambda operator: next(faults, None))
+    monitor = gd7.callbacks.ConvergenceMonitor(tmp_path, (X, Y))
+    with pytest.warns(UserWarning, match="not symmetric"):
+        around(layers.Identity()).fit(X, Y + 3, 4, 5, verbose=0, callbacks=[monitor])
+    assert monitor.records[0].sharpness is None and monitor.records[-1].sharpness > 0
