@@ -12,7 +12,7 @@ from benchmarks import workloads
 from benchmarks.scaling import resident_megabytes
 from examples import edge_of_stability
 
-RUN_SECONDS = 125
+RUN_SECONDS = 130
 
 
 class TimedMonitor(gd7.callbacks.ConvergenceMonitor):
@@ -37,12 +37,14 @@ class TimedMonitor(gd7.callbacks.ConvergenceMonitor):
 
 def monitored_fit(model, x, y, batch_size, seconds, **options):
     """Trains for about `seconds` under a default monitor. Returns it and the wall time."""
-    rows = min(len(x), 30 * batch_size)
     model.fit(x[: 2 * batch_size], y[: 2 * batch_size], batch_size, verbose=0)
-    began = time.perf_counter()
-    model.fit(x[:rows], y[:rows], batch_size, verbose=0)
-    steps = seconds / (time.perf_counter() - began) * rows / batch_size
-    epochs = int(np.ceil(steps * batch_size / len(x)))
+    rows = 8 * batch_size
+    for _ in range(3):
+        began = time.perf_counter()
+        model.fit(x[:rows], y[:rows], batch_size, verbose=0)
+        rows_a_second = rows / (time.perf_counter() - began)
+        rows = min(len(x), max(8, int(3 * rows_a_second / batch_size)) * batch_size)
+    epochs = int(np.ceil(seconds * rows_a_second / len(x)))
     with tempfile.TemporaryDirectory() as folder:
         monitor = TimedMonitor(folder, (x, y), **options)
         began = time.perf_counter()

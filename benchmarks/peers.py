@@ -62,17 +62,19 @@ def with_curvlinops(network, batch, setting):
     return scipy.sparse.linalg.eigsh(operator, 1, which="LA", ncv=setting[0], tol=setting[1], v0=start)[0][0]
 
 
-def cheapest(solve, settings, truths):
+def cheapest(solve, settings, truths, within=0.01):
     """The first setting that holds 1% at every point, its median time, and its worst error."""
     for setting in settings:
         torch.manual_seed(0)
         seconds, errors = [], []
         for point, truth in enumerate(truths):
             run = solve(point, setting)
+            # The other framework's idle threads spin for a moment after their last work.
+            time.sleep(0.1)
             began = time.perf_counter()
             errors.append(abs(run() / truth - 1))
             seconds.append(time.perf_counter() - began)
-            if errors[-1] > 0.01:
+            if errors[-1] > within:
                 break
         else:
             return setting, statistics.median(seconds), max(errors)
@@ -93,7 +95,7 @@ def compare(name, x, y):
     batch = torch.tensor(probe[0]).permute(0, 3, 1, 2).contiguous(), torch.tensor(probe[1]).long()
 
     began = time.perf_counter()
-    hessian = gd7.Hessian(model, probe, verbose=0)
+    hessian = gd7.Hessian(model, probe, ROWS, verbose=0)
     hessian.eigenpairs()
     first_call = time.perf_counter() - began
     truths = []
@@ -130,6 +132,7 @@ def compare(name, x, y):
     }
     fastest = min(seconds for _, seconds, _ in results.values())
     results |= {
+        "PyHessian, default": cheapest(peer(with_pyhessian), [1e-3], truths, within=np.inf),
         "keras-gd7, cold": cheapest(cold, [0.2, 0.1, 0.05, 0.02, 0.01], truths),
         "keras-gd7, cold, default": cheapest(cold, [0.01], truths),
         "keras-gd7, tracked": cheapest(tracked, [0.2, 0.1, 0.05, 0.02, 0.01], truths),

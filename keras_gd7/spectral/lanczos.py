@@ -79,10 +79,8 @@ def extreme_eigenpairs(
             continue
         values, coordinates, residuals = _most_extreme_first(krylov.ritz(), largest)
         scale = max(scale, float(np.abs(values).max()))
-        # In a cluster, a blend of eigenvectors has a small residual and too low a value, so the bar is raised.
-        crowded = len(values) > k and abs(values[k - 1] - values[k]) - residuals[k] < _CLUSTER * abs(values[k - 1])
-        allowed = np.maximum((tol / 2 if crowded else tol) * np.abs(values[:k]), operator.rounding * scale)
-        converged = krylov.exhausted or bool(krylov.products >= fewest_steps * k and (residuals[:k] <= allowed).all())
+        settled = krylov.products >= fewest_steps * k and _settled(values, residuals, k, tol, operator.rounding * scale)
+        converged = krylov.exhausted or settled
         if converged or krylov.products >= max_products:
             vectors = [krylov.vector(column) for column in coordinates.T[: k + spare]]
             floor = operator.rounding / 10 * scale
@@ -90,6 +88,18 @@ def extreme_eigenpairs(
         if capacity <= len(krylov.vectors) < operator.size:
             keep = max(k, (capacity - k) // 2)
             krylov.restart(values[:keep], coordinates[:, :keep])
+
+
+def _settled(values: np.ndarray, residuals: np.ndarray, k: int, tol: float, rounding: float) -> bool:
+    """Small residuals prove k eigenvalues. That they are the extreme ones is judged by the runner-up."""
+    if len(values) > k:
+        last, gap = abs(values[k - 1]), abs(values[k - 1] - values[k])
+        # A more extreme eigenvector of which the start held little shows first as a runner-up that will not settle.
+        if residuals[k] > max(max(0.1, 10 * tol) * gap, tol * last, rounding):
+            return False
+        # In a cluster, a blend of eigenvectors has a small residual and too low a value.
+        tol = tol / 2 if gap - residuals[k] < _CLUSTER * last else tol
+    return bool((residuals[:k] <= np.maximum(tol * np.abs(values[:k]), rounding)).all())
 
 
 def _most_extreme_first(ritz: Sequence[np.ndarray], largest: bool) -> list[np.ndarray]:

@@ -30,7 +30,7 @@ class Tracker:
         # One product turns a random vector, which has almost nothing along any one eigenvector, towards the large ones.
         start = unit(operator.apply(operator.random(self._rng)))
         if self._vectors:
-            start = combine([start, *self._vectors], np.array([0.5, 1.0, 0.3, 0.3][: 1 + len(self._vectors)]))
+            start = combine([start, *self._vectors], np.array([0.7, 1.0, 1.0, 0.7][: 1 + len(self._vectors)]))
         self._vectors = []
         pairs = extreme_eigenpairs(
             operator,

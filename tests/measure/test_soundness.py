@@ -66,7 +66,7 @@ def test_the_monitor_names_the_layer_and_shows_no_curvature(tmp_path):
 def test_a_refusal_is_looked_at_again_once_the_loss_has_halved(tmp_path, monkeypatch):
     faults = iter(["is not symmetric"])
     monkeypatch.setattr("keras_gd7.measure.soundness.fault_of", lambda operator: next(faults, None))
-    monitor = gd7.callbacks.ConvergenceMonitor(tmp_path, (X, Y))
+    monitor = gd7.callbacks.ConvergenceMonitor(tmp_path, (X, Y + 3))
     with pytest.warns(UserWarning, match="not symmetric"):
         around(layers.Identity()).fit(X, Y + 3, 4, 5, verbose=0, callbacks=[monitor])
     assert monitor.records[0].sharpness is None and monitor.records[-1].sharpness > 0
