@@ -135,8 +135,8 @@ def compare(name, x, y):
         "PyHessian, default": cheapest(peer(with_pyhessian), [1e-3], truths, within=np.inf),
         "keras-gd7, cold": cheapest(cold, [0.2, 0.1, 0.05, 0.02, 0.01], truths),
         "keras-gd7, cold, default": cheapest(cold, [0.01], truths),
-        "keras-gd7, tracked": cheapest(tracked, [0.2, 0.1, 0.05, 0.02, 0.01], truths),
-        "keras-gd7, tracked, default": cheapest(tracked, [0.01], truths),
+        "keras-gd7, tracked": cheapest(tracked, [0.2, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002], truths),
+        "keras-gd7, tracked, default": cheapest(tracked, [0.002], truths, within=np.inf),
     }
     for tool, (setting, seconds, error) in results.items():
         print(f"| {name} | {tool} | {setting} | {1000 * seconds:.0f} | {error:.2%} | {fastest / seconds:.2f} |")

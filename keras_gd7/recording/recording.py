@@ -24,10 +24,10 @@ from keras_gd7.recording.runs import run_for
 from keras_gd7.recording.watch import Trainer, Watch
 from tb_plugin.records import Finding, Record
 
-# Relative residuals at which a solve stops.
-_TOLERANCE = 0.005
-# For the sharpness and the stability ratio of a sampled probe on a budget, whose sampling error is larger still.
-_TOLERANCES_ON_A_BUDGET = (0.01, 0.05)
+# The relative residual at which a solve stops. The chance of settling on a close runner-up is proportional to it.
+_TOLERANCE = 0.002
+# For the stability ratio of a sampled probe on a budget, whose sampling error is larger still.
+_ROUGH_TOLERANCE = 0.05
 
 
 class Recording:
@@ -87,7 +87,7 @@ class Recording:
             except MemoryError as error:
                 self._announcer.warn("measurement", f"nothing can be measured, and training goes on: {error}.")
             exact = options.every or options.probe_size or sample.probe_rows == sample.rows
-            self._meter = Meter(probe, options.seed, *((_TOLERANCE,) if exact else _TOLERANCES_ON_A_BUDGET))
+            self._meter = Meter(probe, options.seed, _TOLERANCE, None if exact else _ROUGH_TOLERANCE)
         # The objects are kept so that no other object can take their ids.
         objects = [model, keras_internals.compile_marker(model), *model.trainable_variables]
         self._meter_made_for = [[id(thing) for thing in objects], known, steps, objects]
