@@ -33,7 +33,8 @@ def train(log_dir, stack, optimizer, x=X, y=Y, epochs=5, batch_size=96, **more):
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input(x.shape[1:]), *stack()])
     model.compile(optimizer, LOGITS if y.dtype.kind == "i" else "mse", steps_per_execution=10)
-    monitor = gd7.callbacks.ConvergenceMonitor(log_dir, (x, y))
+    # The records that a short run is sure to get, so that the outcome does not hang on the machine's speed.
+    monitor = gd7.callbacks.ConvergenceMonitor(log_dir, (x, y), budget=1e-6)
     model.fit(x, y, batch_size, epochs, verbose=0, callbacks=[monitor], **more)
     return monitor
 
