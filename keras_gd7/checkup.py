@@ -17,6 +17,7 @@ from keras_gd7.measure.meter import Meter
 from keras_gd7.measure.probe import Probe
 from keras_gd7.measure.program import LossFunction, check_model
 from keras_gd7.measure.sample import draw
+from keras_gd7.measure.training import check_class_weight
 from keras_gd7.recording import subject
 from tb_plugin.records import Finding
 
@@ -41,8 +42,7 @@ def diagnose(
     check_model(model, loss_fn)
     if batch_size is not None:
         batch_size = arguments.count("batch_size", batch_size)
-    if class_weight is not None and not isinstance(class_weight, Mapping):
-        raise ValueError(f"`class_weight` must be a dict from class to weight. Received: {class_weight!r}.")
+    check_class_weight(class_weight)
     source = Source(data, class_weight=class_weight)
     sample = draw(source, batch_size, None, 0, inspection=Inspection(data, in_order=source.rows is None))
     probe = Probe(model, sample, loss_fn)

@@ -46,8 +46,8 @@ class Recorder(Recording):
     ) -> None:
         super().__init__(
             Options(
-                *(log_dir, data, every, budget, probe_size, batch_size, loss_fn),
-                *(class_weight, validation_split, optimizer, variables, seed),
+                *(data, batch_size, loss_fn, class_weight, validation_split, optimizer, variables, seed),
+                *(log_dir, every, budget, probe_size),
             )
         )
         self._verbose = verbose

@@ -55,8 +55,8 @@ class ConvergenceMonitor(Recording, keras.callbacks.Callback):
     ) -> None:
         keras.callbacks.Callback.__init__(self)
         options = Options(
-            *(log_dir, data, every, budget, probe_size, batch_size, loss_fn),
-            *(class_weight, validation_split, optimizer, variables, seed),
+            *(data, batch_size, loss_fn, class_weight, validation_split, optimizer, variables, seed),
+            *(log_dir, every, budget, probe_size),
         )
         Recording.__init__(self, options)
         self._running: tuple[Watch, FitLoop] | None = None

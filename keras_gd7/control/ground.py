@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_gd7 import arguments
 from keras_gd7.measure.batches import Batch, count_bytes, count_rows, take
-from keras_gd7.measure.data import Source, refuse_one_shot
+from keras_gd7.measure.data import Source
 from keras_gd7.measure.layout import Weights
 from keras_gd7.measure.objective import Objective
 from keras_gd7.measure.probe import Probe
-from keras_gd7.measure.program import LossFunction, check_model
+from keras_gd7.measure.program import check_model
 from keras_gd7.measure.sample import draw
+from keras_gd7.measure.training import Training
 
 _JUDGED_ROWS = 256
 _MOST_JUDGED_BATCHES = 8
@@ -28,31 +27,8 @@ _POOL_ROWS = 40_000
 _POOL_BYTES = 2**27
 
 
-@dataclass
-class Task:
-    """The arguments that say what is trained on, checked once."""
-
-    data: Any
-    batch_size: int | None
-    loss_fn: LossFunction | None
-    class_weight: Mapping[int, float] | None
-    validation_split: float
-    optimizer: keras.Optimizer | None
-    variables: Sequence[keras.Variable] | None
-    seed: int
-
-    def __post_init__(self) -> None:
-        if self.data is None:
-            raise ValueError("`data` is missing. Pass what you give `fit`, for example `data=(x, y)`.")
-        refuse_one_shot(self.data)
-        if self.batch_size is not None:
-            self.batch_size = arguments.count("batch_size", self.batch_size)
-        self.validation_split = arguments.fraction("validation_split", self.validation_split)
-        self.seed = arguments.count("seed", self.seed, minimum=0)
-        if self.optimizer is not None and not isinstance(self.optimizer, keras.Optimizer):
-            raise ValueError(f"`optimizer` must be the optimizer object that trains. Received: {self.optimizer!r}.")
-        if self.class_weight is not None and not isinstance(self.class_weight, Mapping):
-            raise ValueError(f"`class_weight` must be a dict from class to weight. Received: {self.class_weight!r}.")
+class Task(Training):
+    """Training whose learning rate is to be set, which takes exactly one optimizer."""
 
     def optimizer_of(self, model: keras.Model) -> keras.Optimizer:
         check_model(model, self.loss_fn)
@@ -119,13 +95,5 @@ class Ground:
             return math.nan
         return mismatched.retrying(lambda: mismatched.loss(weights)) - loss
 
-    @functools.cached_property
-    def _move(self) -> Any:
-        def move(values: list, direction: Any, length: Any) -> list:
-            return self.layout.moved(Weights(values, []), direction * length).measured
-
-        return self.program.backend.compile_arithmetic(move, fuse=False)
-
     def moved(self, weights: Weights, direction: Any, length: float) -> Weights:
-        distance = ops.convert_to_tensor(np.asarray(length, self.layout.dtype))
-        return Weights(self._move(weights.measured, direction, distance), weights.fixed)
+        return self.layout.moved(weights, direction * ops.convert_to_tensor(np.asarray(length, self.layout.dtype)))

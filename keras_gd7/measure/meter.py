@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from keras_gd7.measure import soundness, survey
-from keras_gd7.measure.batches import count_rows, split
+from keras_gd7.measure.batches import split
 from keras_gd7.measure.layout import Weights
 from keras_gd7.measure.minibatch import MinibatchGauge
 from keras_gd7.measure.objective import Objective
@@ -252,7 +252,7 @@ class Meter:
         if unseen:
             # To first order, λ is the mean over rows of uᵀHu.
             values = np.array([dot(vector, group.operator(moment.weights).apply(vector)) for group in self._groups])
-            rows = np.array([sum(map(count_rows, group.batches)) for group in self._groups])
+            rows = np.array([group.rows for group in self._groups])
             spread = rows @ (values - rows @ values / rows.sum()) ** 2 / (len(rows) - 1)
             error = math.sqrt(unseen * spread / rows.sum())
         moment.fields["sharpness_sampling_error"] = error
